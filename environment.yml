@@ -1,0 +1,21 @@
+# ./run builds this. The solver takes Detectron2's CUDA build where it finds an NVIDIA driver.
+name: fsaf
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - detectron2=0.6
+  - pytorch=2.10
+  - torchvision
+  - fvcore
+  - pycocotools
+  - pip
+  - pip:
+      - opencv-python-headless # conda-forge's default build brings all of Qt
+      - huggingface_hub
+      - safetensors
+      - pytest
+      - hypothesis
+      - ruff
+      - mypy
+      - types-PyYAML

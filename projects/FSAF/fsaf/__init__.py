@@ -1,0 +1,44 @@
+"""FSAF for Detectron2. Importing this is quick: PyTorch loads when a name is first used."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import UserError, require_detectron2
+
+if TYPE_CHECKING:
+    from detectron2.config import CfgNode
+
+    from .data import register_dataset
+    from .engine import Trainer
+    from .inference import Predictor
+    from .modeling import FSAFHead
+
+__version__ = "0.1.0"
+__all__ = ["FSAFHead", "Predictor", "Trainer", "UserError", "add_fsaf_config", "register_dataset"]
+
+_HOMES = {
+    "FSAFHead": "modeling",
+    "Predictor": "inference",
+    "Trainer": "engine",
+    "register_dataset": "data",
+}
+
+
+def add_fsaf_config(cfg: CfgNode) -> None:
+    """Add FSAF's keys to `cfg`, and teach Detectron2 the META_ARCH "FSAF" and `hf://` weights."""
+    for part in ("modeling", "checkpoint"):
+        _load(part)
+    _load("config").add_keys(cfg)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fsaf' has no attribute {name!r}")
+    return getattr(_load(_HOMES[name]), name)
+
+
+def _load(part: str) -> Any:
+    require_detectron2()
+    return importlib.import_module(f".{part}", __name__)

@@ -1,0 +1,86 @@
+"""The `fsaf` command. This file only parses, so that `--help` does not wait for PyTorch."""
+
+import argparse
+from collections.abc import Sequence
+
+from .. import __version__
+from ..console import reporting_mistakes, start_logging
+from ..errors import require_detectron2
+
+DISPLAY_THRESHOLD = 0.3
+DATA_HELP = "a data set's folder, or its COCO JSON file"
+MODEL_HELP = "a run folder (its best checkpoint, else its last) or a checkpoint file"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fsaf", description="Train and use FSAF object detectors.")
+    parser.add_argument("--version", action="version", version=f"fsaf {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose)
+        sub.add_argument("--output", metavar="DIR", help="default: a new folder under runs/")
+        return sub
+
+    def settings(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("rest", nargs="*", default=[], metavar="KEY VALUE", help="config settings")
+
+    settings(command("demo", "Train on generated scenes and draw detections, in a few minutes."))
+
+    train = command("train", "Train a detector on labelled pictures.")
+    train.add_argument("data", metavar="DATA", help=DATA_HELP)
+    train.add_argument(
+        "--config", metavar="NAME|FILE", help="default: the best recipe for this machine"
+    )
+    train.add_argument("--epochs", type=_count, metavar="N", help="passes over the data")
+    train.add_argument("--resume", action="store_true", help="continue the run in --output")
+    train.add_argument("--num-gpus", type=_count, default=1, metavar="N")
+    settings(train)
+
+    evaluate = command("eval", "Measure a model's COCO AP.")
+    evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
+    evaluate.add_argument("--split", metavar="NAME", help="train, val (the default) or test")
+    settings(evaluate)
+
+    predict = command("predict", "Detect objects in pictures, and draw them.")
+    predict.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    predict.add_argument("rest", nargs="+", metavar="SOURCE", help="a picture or a folder")
+    predict.add_argument(
+        "--threshold",
+        type=_score,
+        default=DISPLAY_THRESHOLD,
+        metavar="T",
+        help="the lowest score to report (default: %(default)s)",
+    )
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number from 1 up, not {text}")
+    return int(text)
+
+
+def _score(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"give a number between 0 and 1, not {text}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
+    # argparse does not collect the positional arguments that follow an option.
+    args, stragglers = parser.parse_known_args(argv)
+    if unknown := [word for word in stragglers if word.startswith("--")]:
+        parser.error(f"unknown option {unknown[0]}; see fsaf {args.command} --help")
+    args.rest = [*args.rest, *stragglers]
+    with reporting_mistakes():
+        require_detectron2()
+        start_logging()
+        from .commands import COMMANDS
+
+        COMMANDS[args.command](args)

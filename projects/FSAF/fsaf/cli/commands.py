@@ -1,0 +1,110 @@
+"""What each command does."""
+
+import shlex
+from argparse import Namespace
+from itertools import count
+from pathlib import Path
+
+from .. import engine
+from ..acceleration import reuse_freed_memory
+from ..checkpoint import find_checkpoint, last_checkpoint, stored_config
+from ..config import apply_overrides, default_device, load_config
+from ..console import logger
+from ..data import find_splits
+from ..data.layout import SPLIT_WORDS, find_split
+from ..data.scenes import write_scenes
+from ..errors import UserError
+from ..inference import Predictor, find_pictures, predict_files
+from . import DISPLAY_THRESHOLD
+
+DEFAULT_CONFIGS = {"cpu": "fsaf_plus_R_18_small", "cuda": "fsaf_plus_R_50_FPN_1x"}
+PICTURES_IN_1X = 90_000 * 16
+DEFAULT_EPOCHS = 24  # in place of the 1x schedule, which only COCO is large enough for
+DEMO_SCENES = {"train": 2000, "val": 100}
+DEMO_DRAWN = 8
+
+
+def train(args: Namespace) -> None:
+    output = args.output or _override(args, "OUTPUT_DIR")
+    if args.resume and not output:
+        raise UserError("--resume needs --output, the folder of the run to continue.")
+    splits = find_splits(args.data)
+    data = Path(args.data).resolve()
+    folder = _output_folder(output, data.stem if data.is_dir() else data.parent.name)
+    if args.resume and (last := last_checkpoint(folder)):
+        if args.config:
+            logger.info("A resumed run keeps its own config, so --config has no effect.")
+        cfg = stored_config(last)
+    else:
+        device = (_override(args, "MODEL.DEVICE") or default_device()).partition(":")[0]
+        cfg = load_config(args.config or DEFAULT_CONFIGS.get(device, DEFAULT_CONFIGS["cpu"]))
+        if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == PICTURES_IN_1X:
+            cfg.SOLVER.EPOCHS = cfg.SOLVER.EPOCHS or DEFAULT_EPOCHS
+    cfg.DATASETS.TRAIN = (str(find_split(args.data, "train")),)
+    cfg.DATASETS.TEST = (str(splits["val"]),) if "val" in splits and len(splits) > 1 else ()
+    apply_overrides(cfg, [*(["SOLVER.EPOCHS", args.epochs] if args.epochs else []), *args.rest])
+    if not cfg.DATASETS.TEST:
+        logger.info(f"{args.data} has no validation split, so this run measures no AP.")
+    cfg.OUTPUT_DIR = str(folder)
+    engine.train(cfg, args.resume, engine.Cluster(args.num_gpus))
+    logger.info(f"Next: fsaf predict {shlex.quote(str(folder))} PICTURE_OR_FOLDER")
+
+
+def evaluate(args: Namespace) -> None:
+    cfg = stored_config(find_checkpoint(args.model))
+    splits = find_splits(args.data)
+    split = SPLIT_WORDS.get(args.split, args.split) or ("val" if "val" in splits else "test")
+    if args.split and split not in splits:
+        raise UserError(f"{args.data} has no {args.split} split, only {' and '.join(splits)}.")
+    cfg.DATASETS.TEST = (str(find_split(args.data, split)),)
+    apply_overrides(cfg, args.rest)
+    cfg.OUTPUT_DIR = str(_output_folder(args.output or _override(args, "OUTPUT_DIR"), "eval"))
+    logger.info(f"Evaluating {cfg.MODEL.WEIGHTS} on {', '.join(cfg.DATASETS.TEST)}.")
+    reuse_freed_memory()
+    engine.evaluate(cfg)
+
+
+def predict(args: Namespace) -> None:
+    pictures = find_pictures(args.rest)
+    predictor = Predictor(args.model, args.threshold)
+    reuse_freed_memory()
+    predict_files(predictor, pictures, _output_folder(args.output, "predict"))
+
+
+def demo(args: Namespace) -> None:
+    folder = _output_folder(args.output or _override(args, "OUTPUT_DIR"), "demo")
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty. Choose another folder, or leave --output out.")
+    cfg = load_config("fsaf_demo", args.rest)
+    scenes = (folder / "scenes").absolute()
+    logger.info(f"Generating {sum(DEMO_SCENES.values())} scenes in {folder / 'scenes'}.")
+    for seed, (split, size) in enumerate(DEMO_SCENES.items()):
+        write_scenes(scenes, split, size, seed)
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (
+        (str(scenes / "train.json"),),
+        (str(scenes / "val.json"),),
+    )
+    cfg.OUTPUT_DIR = str(folder)
+    engine.train(cfg)
+    unseen = find_pictures([scenes / "val"])[:DEMO_DRAWN]
+    predict_files(Predictor(folder, DISPLAY_THRESHOLD), unseen, folder)
+    logger.info(
+        "\nFor your own pictures, labelled in COCO format (put ./run in front, in a checkout):\n"
+        "    fsaf train FOLDER --output runs/mine\n"
+        "    fsaf predict runs/mine PICTURE"
+    )
+
+
+def _override(args: Namespace, key: str) -> str | None:
+    return dict(zip(args.rest[::2], args.rest[1::2], strict=False)).get(key)
+
+
+def _output_folder(chosen: str | None, name: str) -> Path:
+    """The folder that the user chose, or a new one under runs/."""
+    if chosen:
+        return Path(chosen).expanduser()
+    candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(folder for folder in candidates if not folder.exists())
+
+
+COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict}

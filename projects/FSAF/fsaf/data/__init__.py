@@ -1,0 +1,18 @@
+"""From annotation files to checked records, and from records to batches."""
+
+from .catalog import class_names_of, register_dataset, registered_name
+from .layout import find_splits
+from .loader import build_test_loader, build_train_loader, training_records
+from .pictures import PICTURE_SUFFIXES, read_picture
+
+__all__ = [
+    "PICTURE_SUFFIXES",
+    "build_test_loader",
+    "build_train_loader",
+    "class_names_of",
+    "find_splits",
+    "read_picture",
+    "register_dataset",
+    "registered_name",
+    "training_records",
+]

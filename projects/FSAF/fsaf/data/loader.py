@@ -1,0 +1,102 @@
+"""Data loaders. A training batch depends on the seed and the step alone, so a run can resume."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, DatasetFromList, build_detection_test_loader
+from detectron2.data.build import filter_images_with_only_crowd_annotations, trivial_batch_collator
+from detectron2.data.samplers import (
+    GroupedBatchSampler,
+    RepeatFactorTrainingSampler,
+    TrainingSampler,
+)
+from detectron2.utils import comm
+from torch.utils.data import DataLoader, Dataset
+
+from ..errors import UserError
+from .catalog import Record, registered_name
+from .mapper import Mapper
+
+SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
+Draw = tuple[int, tuple[int, ...]]  # a picture's index, and the seed of its augmentation
+
+
+class TrainingBatches:
+    """This process's endless batches, from step `start` on."""
+
+    def __init__(self, cfg: CfgNode, records: list[Record]) -> None:
+        self.seed = cfg.SEED if cfg.SEED >= 0 else int(comm.shared_random_seed())
+        self.start = 0
+        self._size = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
+        grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
+        self._groups = [grouped and r.get("width", 0) > r.get("height", 0) for r in records]
+        self._repeats = None
+        if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+            self._repeats = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
+                records, cfg.DATALOADER.REPEAT_THRESHOLD
+            )
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        if self._repeats is None:
+            order = TrainingSampler(len(self._groups), seed=self.seed)
+        else:
+            order = RepeatFactorTrainingSampler(self._repeats, seed=self.seed)
+        batches = enumerate(GroupedBatchSampler(order, self._groups, self._size))
+        for step, batch in itertools.islice(batches, self.start, None):
+            yield [(index, (self.seed, step, comm.get_rank(), n)) for n, index in enumerate(batch)]
+
+
+class _Augmented(Dataset[Record]):
+    def __init__(self, records: list[Record], mapper: Mapper) -> None:
+        self._records = DatasetFromList(records, copy=False)  # one buffer, which workers share
+        self._mapper = mapper
+
+    def __getitem__(self, draw: Draw) -> Record:
+        index, seed = draw
+        np.random.seed(seed)  # Detectron2's augmentations draw from NumPy's global generator.
+        return self._mapper(self._records[index])
+
+
+def training_records(cfg: CfgNode) -> list[Record]:
+    records = [r for entry in cfg.DATASETS.TRAIN for r in _records(cfg, entry, "train")]
+    if not any(not a.get("iscrowd") for r in records for a in r.get("annotations", [])):
+        raise UserError(
+            f"DATASETS.TRAIN, {list(cfg.DATASETS.TRAIN)}, holds no boxes to learn from."
+        )
+    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        return filter_images_with_only_crowd_annotations(records)
+    return records
+
+
+def build_train_loader(cfg: CfgNode) -> DataLoader[Record]:
+    records = training_records(cfg)
+    return DataLoader(
+        _Augmented(records, Mapper(cfg, training=True)),
+        batch_sampler=TrainingBatches(cfg, records),  # type: ignore[arg-type]
+        num_workers=cfg.DATALOADER.NUM_WORKERS,
+        collate_fn=trivial_batch_collator,
+        pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",
+    )
+
+
+def build_test_loader(cfg: CfgNode, entry: str) -> DataLoader[Record]:
+    return build_detection_test_loader(
+        _records(cfg, entry, "val"),
+        mapper=Mapper(cfg, training=False),
+        num_workers=cfg.DATALOADER.NUM_WORKERS,
+    )
+
+
+def _records(cfg: CfgNode, entry: str, split: str) -> list[Record]:
+    name = registered_name(entry, split, cfg.MODEL.FSAF.CLASS_NAMES)
+    try:
+        return DatasetCatalog.get(name)
+    except FileNotFoundError as error:
+        raise UserError(
+            f"The data set {name} needs {error.filename}. Put it there, or set DATASETS.TRAIN and "
+            "DATASETS.TEST to the paths of your own annotation files. Detectron2 looks for its "
+            "built-in data sets in $DETECTRON2_DATASETS, else in ./datasets."
+        ) from error

@@ -1,0 +1,88 @@
+"""Generated scenes for the demo and the tests: shapes of all sizes on a cluttered background."""
+
+import colorsys
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+CLASSES = ("disc", "block", "wedge", "rod")
+SMALLEST_OBJECT = 8  # pixels
+LEAST_VISIBLE = 0.6  # the share of an object that later ones must leave uncovered
+
+
+def write_scenes(folder: Path, split: str, count: int, seed: int, size: int = 128) -> None:
+    """Write `split`.json in COCO format, and its pictures in `split`/."""
+    random = np.random.default_rng(seed)
+    (folder / split).mkdir(parents=True, exist_ok=True)
+    images = []
+    annotations: list[dict[str, object]] = []
+    for number in range(1, count + 1):
+        picture, objects = generate_scene(random, size)
+        name = f"{number:04d}.png"
+        (folder / split / name).write_bytes(cv2.imencode(".png", picture)[1].tobytes())
+        images.append({"id": number, "file_name": name, "width": size, "height": size})
+        for kind, box in objects:
+            annotation = {"image_id": number, "category_id": kind + 1, "bbox": box, "iscrowd": 0}
+            annotations.append({"id": len(annotations) + 1, "area": box[2] * box[3], **annotation})
+    categories = [{"id": kind + 1, "name": name} for kind, name in enumerate(CLASSES)]
+    content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    (folder / f"{split}.json").write_text(json.dumps(content))
+
+
+def generate_scene(
+    random: np.random.Generator, size: int
+) -> tuple[np.ndarray, list[tuple[int, list[int]]]]:
+    """A BGR picture, and each object's class and [x, y, width, height]."""
+    picture = _clutter(random, size)
+    kinds = random.integers(len(CLASSES), size=random.integers(3, 10))
+    masks = sorted(((int(k), _shape(random, k, size)) for k in kinds), key=lambda x: -x[1].sum())
+    owner = np.full((size, size), -1)
+    objects, areas = [], []
+    for kind, mask in masks:  # the largest first, so that it lies underneath
+        covered = np.where(mask, len(objects), owner)
+        if any((covered == n).sum() < LEAST_VISIBLE * area for n, area in enumerate(areas)):
+            continue
+        owner = covered
+        # Each class leans towards a hue, and neighbouring classes overlap in it.
+        hue = (kind + random.normal(0, 0.25)) / len(CLASSES) % 1
+        colour = np.multiply(colorsys.hsv_to_rgb(hue, *random.uniform(0.55, 1, 2)), 255)
+        outline = cv2.dilate(mask.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
+        picture[outline] *= 0.5  # a shadow, which sets it off from an object of the same colour
+        picture[mask] = colour
+        objects.append((kind, list(cv2.boundingRect(mask.astype(np.uint8)))))
+        areas.append(mask.sum())
+    picture += 6 * random.standard_normal(picture.shape, dtype=np.float32)
+    return picture.clip(0, 255).astype(np.uint8), objects
+
+
+def _clutter(random: np.random.Generator, size: int) -> np.ndarray:
+    """Smooth patches of dull colour, crossed by lines and arcs that are no objects."""
+    patches = random.uniform(40, 150, (4, 4, 1)) + random.uniform(-20, 20, (4, 4, 3))
+    picture = cv2.resize(patches.astype(np.float32), (size, size), interpolation=cv2.INTER_CUBIC)
+    for _ in range(6):
+        x0, y0, x1, y1, radius = random.integers(size, size=5).tolist()
+        colour = (random.uniform(30, 200) + random.uniform(-25, 25, 3)).tolist()
+        cv2.line(picture, (x0, y0), (x1, y1), colour)
+        cv2.circle(picture, (x1, y0), radius // 3, colour)
+    return picture
+
+
+def _shape(random: np.random.Generator, kind: int, size: int) -> np.ndarray:
+    """The (size, size) mask of one object."""
+    largest = 0.85 * size
+    side = SMALLEST_OBJECT * (largest / SMALLEST_OBJECT) ** random.uniform()
+    if CLASSES[kind] == "rod":
+        sides = random.permutation([random.uniform(3, 6), np.clip(2 * side, 24, largest)])
+    else:
+        sides = (side * random.uniform(0.7, 1.2, 2)).clip(SMALLEST_OBJECT, largest)
+    width, height = sides.round().astype(int)
+    x, y = random.integers(size - width + 1), random.integers(size - height + 1)
+    # Pixel centres, from -1 to 1 across the object's box.
+    u = ((np.arange(size) + 0.5 - x) / width * 2 - 1)[None, :]
+    v = ((np.arange(size) + 0.5 - y) / height * 2 - 1)[:, None]
+    inside = (abs(u) < 1) & (abs(v) < 1)
+    if CLASSES[kind] == "disc":
+        return u**2 + v**2 < 1
+    return inside & (2 * abs(u) < v + 1.2) if CLASSES[kind] == "wedge" else inside

@@ -1,0 +1,45 @@
+"""Builds the optimizer, in PyTorch's fused form."""
+
+from itertools import product
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.solver.build import get_default_optimizer_params, maybe_add_gradient_clipping
+from torch import nn
+
+from .muon import Muon
+
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "muon": Muon, "muon_head": Muon}
+OUTPUT_LAYERS = ("fsaf_head.", "head.cls_score.", "head.bbox_pred.")
+
+
+def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+    solver = cfg.SOLVER
+    named = list(model.named_parameters())
+    backbone = {p for name, p in named if name.startswith("backbone.bottom_up.")}
+    hidden = {p for name, p in named if p.dim() == 4 and not name.startswith(OUTPUT_LAYERS)}
+    for_muon = {"muon": hidden, "muon_head": hidden - backbone}.get(solver.OPTIMIZER, set())
+
+    groups = []
+    detectron2_groups = get_default_optimizer_params(
+        model,
+        base_lr=solver.BASE_LR,
+        weight_decay_norm=solver.WEIGHT_DECAY_NORM,
+        bias_lr_factor=solver.BIAS_LR_FACTOR,
+        weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
+    )
+    for group, in_backbone, muon in product(detectron2_groups, (False, True), (False, True)):
+        members = [
+            p for p in group["params"] if (p in backbone, p in for_muon) == (in_backbone, muon)
+        ]
+        rate = group["lr"] * (solver.BACKBONE_LR_FACTOR if in_backbone else 1)
+        if members:
+            groups.append(group | {"params": members, "lr": rate, "muon": muon})
+
+    options: dict[str, Any] = {"betas": (solver.MOMENTUM, 0.999)}
+    if solver.OPTIMIZER == "sgd":
+        options = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
+    return maybe_add_gradient_clipping(cfg, OPTIMIZERS[solver.OPTIMIZER])(
+        groups, lr=solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options
+    )

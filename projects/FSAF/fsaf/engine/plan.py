@@ -1,0 +1,115 @@
+"""Checks a config, and settles what it leaves to the data: the classes and the length of the run."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
+
+from ..config import NOT_NEGATIVE, POSITIVE, Requirement, check_settings, editable_copy, one_of
+from ..data import class_names_of, registered_name, training_records
+from ..data.loader import SAMPLERS
+from ..errors import UserError, some_of
+from ..modeling import FSAF
+from .optimizer import OPTIMIZERS
+
+DETECTRON2_CLASS_COUNT = 80  # the default, which therefore says nothing about the data
+
+
+def check_evaluation_settings(cfg: CfgNode) -> None:
+    check_settings(
+        cfg,
+        {
+            "MODEL.META_ARCHITECTURE": (_is_fsaf, "FSAF or a subclass of it"),
+            "MODEL.DEVICE": (_is_present, '"cpu", or "cuda" on a machine with a GPU'),
+            "INPUT.FORMAT": one_of(["RGB", "BGR"]),
+            "INPUT.MIN_SIZE_TEST": NOT_NEGATIVE,
+            "INPUT.MAX_SIZE_TEST": POSITIVE,
+            "DATALOADER.NUM_WORKERS": NOT_NEGATIVE,
+            "TEST.AUG.ENABLED": (lambda on: not on, "False: there is no test-time augmentation"),
+        },
+    )
+
+
+def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
+    """A copy of `cfg` with nothing left open. Planning a planned config changes nothing."""
+    check_evaluation_settings(cfg)
+    check_settings(cfg, _training_requirements(cfg, processes))
+    cfg = editable_copy(cfg)
+    entries = [(entry, "train") for entry in cfg.DATASETS.TRAIN]
+    entries += [(entry, "val") for entry in cfg.DATASETS.TEST]
+    set_classes(cfg, class_names_of(entries))
+    for entry, split in entries:
+        registered_name(entry, split, cfg.MODEL.FSAF.CLASS_NAMES)
+    _fit_schedule(cfg)
+    return cfg
+
+
+def set_classes(cfg: CfgNode, names: Sequence[str]) -> None:
+    count = cfg.MODEL.RETINANET.NUM_CLASSES
+    names = list(names) or [str(number) for number in range(count)]
+    if count not in (len(names), DETECTRON2_CLASS_COUNT, len(cfg.MODEL.FSAF.CLASS_NAMES)):
+        raise UserError(
+            f"MODEL.RETINANET.NUM_CLASSES is {count}, but there are {len(names)} classes "
+            f"({some_of(names)}). Leave the key out, or set it to {len(names)}."
+        )
+    cfg.MODEL.RETINANET.NUM_CLASSES, cfg.MODEL.FSAF.CLASS_NAMES = len(names), names
+
+
+def _fit_schedule(cfg: CfgNode) -> None:
+    solver = cfg.SOLVER
+    lengths = [solver.MAX_ITER] if solver.MAX_ITER else []
+    if solver.EPOCHS:
+        lengths.append(math.ceil(solver.EPOCHS * len(training_records(cfg)) / solver.IMS_PER_BATCH))
+    steps = min(lengths)
+    # Milestones written for another length keep their proportions, the last at 8/9 as in the paper.
+    if solver.STEPS and (solver.EPOCHS or max(solver.STEPS) >= steps):
+        scale = steps * 8 / 9 / max(solver.STEPS)
+        solver.STEPS = tuple(sorted({round(step * scale) for step in solver.STEPS} - {0, steps}))
+    if steps / 2 < solver.WARMUP_ITERS:
+        solver.WARMUP_ITERS = steps // 5
+    solver.MAX_ITER, solver.EPOCHS = steps, 0
+
+
+def _training_requirements(cfg: CfgNode, processes: int) -> dict[str, Requirement]:
+    solver = cfg.SOLVER
+    in_range = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
+    return {
+        "DATASETS.TRAIN": (bool, "a list of registered names or paths"),
+        "DATALOADER.SAMPLER_TRAIN": one_of(SAMPLERS),
+        "INPUT.RANDOM_FLIP": one_of(["horizontal", "vertical", "none"]),
+        "INPUT.MIN_SIZE_TRAIN_SAMPLING": one_of(["choice", "range"]),
+        "INPUT.MIN_SIZE_TRAIN": (
+            lambda sizes: len(sizes) == 2 if in_range else len(sizes) > 0,
+            "two sizes, as the sampling is by range" if in_range else "a list of sizes",
+        ),
+        "INPUT.MAX_SIZE_TRAIN": POSITIVE,
+        "SOLVER.OPTIMIZER": one_of(OPTIMIZERS),
+        "SOLVER.NESTEROV": (
+            lambda on: not on or solver.OPTIMIZER == "sgd",
+            "False, except with SGD",
+        ),
+        "SOLVER.LR_SCHEDULER_NAME": one_of(["WarmupMultiStepLR", "WarmupCosineLR"]),
+        "SOLVER.BASE_LR": NOT_NEGATIVE,
+        "SOLVER.BACKBONE_LR_FACTOR": NOT_NEGATIVE,
+        "SOLVER.MAX_GRAD_NORM": NOT_NEGATIVE,
+        "SOLVER.EPOCHS": NOT_NEGATIVE,
+        "SOLVER.MAX_ITER": NOT_NEGATIVE if solver.EPOCHS else POSITIVE,
+        "SOLVER.CHECKPOINT_PERIOD": POSITIVE,
+        "SOLVER.IMS_PER_BATCH": (
+            lambda size: size > 0 and size % processes == 0,
+            f"a positive multiple of the number of GPUs ({processes})",
+        ),
+        "SOLVER.AMP.ENABLED": (lambda on: not on, "False: MODEL.FSAF.PRECISION does its job"),
+    }
+
+
+def _is_fsaf(name: str) -> bool:
+    return name in META_ARCH_REGISTRY and issubclass(META_ARCH_REGISTRY.get(name), FSAF)
+
+
+def _is_present(device: str) -> bool:
+    kind, _, index = device.partition(":")
+    count = torch.cuda.device_count() if kind == "cuda" else int(kind == "cpu")
+    return (index or "0") in map(str, range(count))

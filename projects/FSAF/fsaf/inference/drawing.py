@@ -1,0 +1,45 @@
+"""Draws detections on a picture."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from detectron2.structures import Instances
+from PIL import Image, ImageDraw, ImageFont
+
+SMALLEST_SIDE = 640  # A smaller picture is enlarged, or its labels would hide it.
+
+
+def draw_detections(bgr: np.ndarray, detections: Instances, names: Sequence[str]) -> Image.Image:
+    picture = Image.fromarray(bgr[..., ::-1])
+    zoom = max(1, SMALLEST_SIDE // max(picture.size))
+    picture = picture.resize(
+        (picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST
+    )
+    canvas = ImageDraw.Draw(picture)
+    font = _font(max(11, max(picture.size) // 64))
+    boxes = (detections.pred_boxes.tensor * zoom).tolist()
+    found = zip(boxes, detections.scores.tolist(), detections.pred_classes.tolist(), strict=True)
+    for box, score, number in reversed(list(found)):  # the best last, on top
+        colour = _colour(number)
+        canvas.rectangle(box, outline=colour, width=max(2, max(picture.size) // 400))
+        text = f"{names[number]} {score:.2f}"
+        *_, width, height = canvas.textbbox((0, 0), text, font)
+        x, y = max(0, min(box[0], picture.width - width - 4)), max(0, box[1] - height - 2)
+        canvas.rectangle((x, y, x + width + 4, y + height + 2), fill=colour)
+        canvas.text((x + 2, y), text, fill="black", font=font)
+    return picture
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    """Light colours, whose hues the golden ratio keeps apart."""
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.6, 1))
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Matplotlib's DejaVu has accents, Greek and Cyrillic; OpenCV's and Pillow's own do not."""
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)

@@ -1,0 +1,63 @@
+"""Detectron2's list of dicts as a few padded tensors: the last step that runs on the host."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from .structures import Objects
+
+Inputs = list[dict[str, Any]]
+
+
+class Images(NamedTuple):
+    """Pictures in their own type, usually uint8, each in the top left corner of its slot."""
+
+    pixels: Tensor  # (N, 3, H, W), channels-last
+    sizes: Tensor  # (N, 2): height and width without the padding
+
+    def normalized(self, mean: Tensor, std: Tensor) -> Tensor:
+        """As Detectron2 feeds them to the backbone: the padding is 0 after normalisation."""
+        height, width = self.pixels.shape[-2:]
+        rows = torch.arange(height, device=mean.device) < self.sizes[:, :1]
+        columns = torch.arange(width, device=mean.device) < self.sizes[:, 1:]
+        inside = rows[:, None, :, None] & columns[:, None, None, :]
+        normalized = (self.pixels - mean) / std * inside
+        return normalized.contiguous(memory_format=torch.channels_last)
+
+
+def pad_images(inputs: Inputs, multiple: int, device: torch.device) -> Images:
+    images = [entry["image"] for entry in inputs]
+    sizes = [tuple(image.shape[-2:]) for image in images]
+    multiple = max(multiple, 1)
+    height, width = (-(-max(side) // multiple) * multiple for side in zip(*sizes, strict=True))
+    dtype = torch.uint8 if all(image.dtype == torch.uint8 for image in images) else torch.float32
+    shape = (len(images), height, width, len(images[0]))
+    pixels = torch.zeros(shape, dtype=dtype, device=device).permute(0, 3, 1, 2)
+    for slot, image, (h, w) in zip(pixels, images, sizes, strict=True):
+        slot[:, :h, :w] = _send(image, device)
+    return Images(pixels, _send(torch.tensor(sizes), device))
+
+
+def pad_objects(inputs: Inputs, num_classes: int, device: torch.device) -> Objects:
+    boxes = [entry["instances"].gt_boxes.tensor.cpu() for entry in inputs]
+    classes = [entry["instances"].gt_classes.cpu() for entry in inputs]
+    for entry, image_boxes, image_classes in zip(inputs, boxes, classes, strict=True):
+        name = entry.get("file_name", "A training picture")
+        if not image_boxes.isfinite().all():
+            raise UserError(f"{name} has a box that is NaN or infinite. Mend or remove it.")
+        if ((image_classes < 0) | (image_classes >= num_classes)).any():
+            raise UserError(
+                f"{name} has classes {image_classes.unique().tolist()}, but they must run from 0 "
+                f"to {num_classes - 1}. Set MODEL.RETINANET.NUM_CLASSES to fit the data."
+            )
+    count = max(1, *map(len, boxes))
+    if device.type == "cuda":  # Each count needs a CUDA graph of its own, so keep to a few.
+        count = max(16, 1 << (count - 1).bit_length())
+    return Objects(*(_send(tensor, device) for tensor in Objects.pad(boxes, classes, count)))
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    # Only a copy towards the GPU may run on: one towards the host would be read too early.
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,0 +1,180 @@
+"""RetinaNet with the FSAF module: the META_ARCH "FSAF"."""
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, build_backbone, detector_postprocess
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from ..acceleration import GraphCache, autocast, compile_for_any_size, speed_up_layers
+from .anchor_branch import AnchorBranch, AnchorPredictions
+from .batch import Images, Inputs, pad_images, pad_objects
+from .decoding import merge, suppress
+from .guard import WeightsGuard
+from .head import FSAFHead
+from .losses import FocalLoss
+from .settings import (
+    check_model_settings,
+    fsaf_head_arguments,
+    level_shapes,
+    with_anchors_for_levels,
+)
+from .structures import Candidates, CellPredictions, Objects, flatten_level
+from .towers import Towers
+
+
+@META_ARCH_REGISTRY.register()
+class FSAF(RetinaNet):
+    """RetinaNet's anchor-based branch, the paper's anchor-free branch, or both on shared towers.
+
+    `compute_losses` and `find_candidates` take padded tensors and never wait for the device, so the
+    same code runs eagerly, compiled and as a CUDA graph.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        fsaf_head: FSAFHead | None,
+        precision: str = "auto",
+        compile_prediction: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Takes RetinaNet's arguments, with `Towers` as its `head`, and:
+
+        Args:
+            fsaf_head: the anchor-free branch, or None for RetinaNet's alone.
+            precision: the network's number type: "auto", "bfloat16" or "float32".
+            compile_prediction: whether `find_candidates` is compiled at its first call.
+        """
+        super().__init__(**kwargs)
+        self.fsaf_head = fsaf_head
+        self.anchor_branch = None
+        if hasattr(self.head, "cls_score"):
+            self.anchor_branch = AnchorBranch(
+                matcher=self.anchor_matcher,
+                box_transform=self.box2box_transform,
+                focal_loss=FocalLoss(self.focal_loss_alpha, self.focal_loss_gamma),
+                box_loss_type=self.box_reg_loss_type,
+                smooth_l1_beta=self.smooth_l1_beta,
+            )
+        self.precision = precision
+        self.weights_guard = WeightsGuard(self)
+        self.compile_prediction = compile_prediction
+        self.prediction_graphs = GraphCache()
+        speed_up_layers(self)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        check_model_settings(cfg)
+        cfg = with_anchors_for_levels(cfg)
+        # RetinaNet also builds a head of its own, which fails on GroupNorm in Detectron2 0.6.
+        without_norm = cfg.clone()
+        without_norm.MODEL.RETINANET.NORM = ""
+        try:
+            arguments = super().from_config(without_norm)
+        except KeyError:
+            level_shapes(cfg, build_backbone(cfg))  # explains it, if the cause is a missing level
+            raise
+        shapes = level_shapes(cfg, arguments["backbone"])
+        anchor_free = cfg.MODEL.FSAF.ANCHOR_FREE
+        return arguments | {
+            "head": Towers(cfg, shapes),
+            "fsaf_head": FSAFHead(**fsaf_head_arguments(cfg, shapes)) if anchor_free else None,
+            "precision": cfg.MODEL.FSAF.PRECISION,
+            "compile_prediction": cfg.MODEL.FSAF.COMPILE == "always",
+        }
+
+    def forward(self, batched_inputs: Inputs) -> dict[str, Tensor] | list[dict[str, Instances]]:
+        """Detectron2's model interface: losses in training, detections otherwise."""
+        if self.training:
+            return self.compute_losses(*self.training_batch(batched_inputs))
+        self.weights_guard.check()
+        images = pad_images(batched_inputs, self.backbone.size_divisibility, self.device)
+        find = self.find_candidates
+        find = compile_for_any_size(find) if self.compile_prediction else find
+        with torch.no_grad():
+            candidates = self.prediction_graphs(
+                self, find, images, self.test_topk_candidates, variant=self.precision
+            )
+        return [
+            {"instances": self._detections(entry, *found)}
+            for entry, *found in zip(batched_inputs, *candidates, strict=True)
+        ]
+
+    def training_batch(self, batched_inputs: Inputs) -> tuple[Images, Objects]:
+        """The arguments of `compute_losses`."""
+        if torch.is_grad_enabled():
+            self.weights_guard.release()
+        images = pad_images(batched_inputs, self.backbone.size_divisibility, self.device)
+        return images, pad_objects(batched_inputs, self.num_classes, self.device)
+
+    def compute_losses(self, images: Images, objects: Objects) -> dict[str, Tensor]:
+        anchor_based, anchor_free = self.predict_densely(images)
+        losses: dict[str, Tensor] = {}
+        if self.anchor_branch and anchor_based:
+            losses |= self.anchor_branch.losses(anchor_based, objects)
+        if self.fsaf_head and anchor_free:
+            levels = self.fsaf_head.select_levels(anchor_free, objects)
+            targets = self.fsaf_head.build_targets(anchor_free.cells, objects, levels)
+            losses |= self.fsaf_head.losses(anchor_free, targets)
+        return losses
+
+    def find_candidates(self, images: Images, per_level: int) -> Candidates:
+        """The `per_level` best boxes of each branch on each level, best first."""
+        anchor_based, anchor_free = self.predict_densely(images)
+        found = []
+        if self.anchor_branch and anchor_based:
+            found += self.anchor_branch.candidates(anchor_based, per_level)
+        if self.fsaf_head and anchor_free:
+            found += self.fsaf_head.candidates(anchor_free, per_level)
+        return merge(found)
+
+    def predict_densely(
+        self, images: Images
+    ) -> tuple[AnchorPredictions | None, CellPredictions | None]:
+        """The network: the outputs of the anchor-based and of the anchor-free branch."""
+        with autocast(self.device, self.precision):
+            pyramid = self.backbone(images.normalized(self.pixel_mean, self.pixel_std))
+            towers = self.head([pyramid[name] for name in self.head_in_features])
+            return (
+                self._predict_from_anchors(*towers) if self.anchor_branch else None,
+                self.fsaf_head(*towers) if self.fsaf_head else None,
+            )
+
+    def _predict_from_anchors(
+        self, cls_features: list[Tensor], box_features: list[Tensor]
+    ) -> AnchorPredictions:
+        anchors = zip(self.anchor_generator(cls_features), cls_features, strict=True)
+        return AnchorPredictions(
+            [boxes.tensor.view(*x.shape[-2:], -1, 4) for boxes, x in anchors],
+            [flatten_level(self.head.cls_score(x), self.num_classes) for x in cls_features],
+            [flatten_level(self.head.bbox_pred(x), 4) for x in box_features],
+        )
+
+    def _detections(
+        self, entry: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor
+    ) -> Instances:
+        """One NMS over both branches, and the survivors in the original picture's pixels."""
+        count = int((scores > self.test_score_thresh).sum())
+        if scores[0].isnan():  # NaN sorts first
+            raise FloatingPointError("The model's scores are NaN: its training has diverged.")
+        kept = suppress(
+            boxes[:count],
+            scores[:count],
+            classes[:count],
+            self.test_nms_thresh,
+            self.max_detections_per_image,
+        )
+        height, width = entry["image"].shape[-2:]
+        detections = Instances(
+            (height, width),
+            pred_boxes=Boxes(boxes[kept]),
+            scores=scores[kept],
+            pred_classes=classes[kept],
+        )
+        return detector_postprocess(
+            detections, entry.get("height", height), entry.get("width", width)
+        )

@@ -1,0 +1,120 @@
+"""Reads the model's config keys, and refuses values that it could not honour."""
+
+import math
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import Backbone
+
+from ..acceleration import COMPILE_MODES, PRECISIONS
+from ..config import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Requirement,
+    check_settings,
+    editable_copy,
+    one_of,
+)
+from ..errors import UserError
+from .anchor_branch import BOX_LOSS_TYPES
+from .head import CLS_LOSSES
+from .losses import BOX_LOSSES
+from .selection import SELECTION_RULES
+
+OFF: Requirement = (lambda value: not value, "off, since FSAF detects boxes only")
+
+
+def check_model_settings(cfg: CfgNode) -> None:
+    if "FSAF" not in cfg.MODEL:
+        raise UserError("The config has no MODEL.FSAF. Call fsaf.add_fsaf_config(cfg) first.")
+    effective_scale = cfg.MODEL.FSAF.EFFECTIVE_SCALE
+    check_settings(
+        cfg,
+        {
+            "MODEL.FSAF.ANCHOR_FREE": (
+                lambda on: on or cfg.MODEL.FSAF.ANCHOR_BASED,
+                "True when MODEL.FSAF.ANCHOR_BASED is False",
+            ),
+            "MODEL.FSAF.SELECTION": one_of(SELECTION_RULES),
+            "MODEL.FSAF.EFFECTIVE_SCALE": (lambda scale: 0 < scale <= 1, "above 0 and at most 1"),
+            "MODEL.FSAF.IGNORE_SCALE": (
+                lambda scale: scale == 0 or effective_scale <= scale <= 1,
+                f"0, or between MODEL.FSAF.EFFECTIVE_SCALE ({effective_scale}) and 1",
+            ),
+            "MODEL.FSAF.OFFSET_NORMALIZER": POSITIVE,
+            "MODEL.FSAF.LOSS_WEIGHT": POSITIVE,
+            "MODEL.FSAF.CLS_LOSS": one_of(CLS_LOSSES),
+            "MODEL.FSAF.BOX_LOSS": one_of(BOX_LOSSES),
+            "MODEL.FSAF.BOX_LOSS_WEIGHT": POSITIVE,
+            "MODEL.FSAF.BOX_BIAS": (math.isfinite, "a finite number"),
+            "MODEL.FSAF.PRECISION": one_of(PRECISIONS),
+            "MODEL.FSAF.COMPILE": one_of(COMPILE_MODES),
+            "MODEL.RETINANET.NUM_CLASSES": POSITIVE,
+            "MODEL.RETINANET.NUM_CONVS": POSITIVE,
+            "MODEL.RETINANET.NORM": one_of(["", "GN", "BN", "SyncBN", "FrozenBN"]),
+            "MODEL.RETINANET.PRIOR_PROB": (lambda p: 0 < p < 1, "above 0 and below 1"),
+            "MODEL.RETINANET.FOCAL_LOSS_ALPHA": (lambda alpha: alpha <= 1, "at most 1"),
+            "MODEL.RETINANET.FOCAL_LOSS_GAMMA": NOT_NEGATIVE,
+            "MODEL.RETINANET.BBOX_REG_LOSS_TYPE": one_of(BOX_LOSS_TYPES),
+            "MODEL.RETINANET.SCORE_THRESH_TEST": FRACTION,
+            "MODEL.RETINANET.NMS_THRESH_TEST": FRACTION,
+            "MODEL.RETINANET.TOPK_CANDIDATES_TEST": POSITIVE,
+            "MODEL.ANCHOR_GENERATOR.NAME": one_of(["DefaultAnchorGenerator"]),
+            "MODEL.MASK_ON": OFF,
+            "MODEL.KEYPOINT_ON": OFF,
+            "MODEL.LOAD_PROPOSALS": OFF,
+            "TEST.DETECTIONS_PER_IMAGE": POSITIVE,
+            "VIS_PERIOD": (lambda period: period == 0, "0, since RetinaNet draws nothing"),
+        },
+    )
+
+
+def with_anchors_for_levels(cfg: CfgNode) -> CfgNode:
+    """An unfrozen copy whose anchor sizes fit its levels, when a level was added or removed."""
+    cfg = editable_copy(cfg)
+    anchors, levels = cfg.MODEL.ANCHOR_GENERATOR, cfg.MODEL.RETINANET.IN_FEATURES
+    if len(anchors.SIZES) in (1, len(levels)):
+        return cfg
+    stock = {f"p{n}": [2 ** (n + 2) * 2 ** (i / 3) for i in range(3)] for n in range(2, 9)}
+    rounded = [[round(size, 2) for size in sizes] for sizes in (*anchors.SIZES, *stock.values())]
+    if rounded[: len(anchors.SIZES)] != rounded[-6:-1] or not stock.keys() >= set(levels):
+        raise UserError(
+            f"MODEL.ANCHOR_GENERATOR.SIZES has {len(anchors.SIZES)} lists of sizes, but "
+            f"MODEL.RETINANET.IN_FEATURES has {len(levels)} levels. Give one list per level."
+        )
+    anchors.SIZES = [stock[level] for level in levels]
+    return cfg
+
+
+def level_shapes(cfg: CfgNode, backbone: Backbone) -> list[ShapeSpec]:
+    offered, wanted = backbone.output_shape(), list(cfg.MODEL.RETINANET.IN_FEATURES)
+    by_stride = sorted(offered, key=lambda name: offered[name].stride)
+    if not wanted or wanted != [name for name in by_stride if name in wanted]:
+        raise UserError(
+            f"MODEL.RETINANET.IN_FEATURES is {wanted}, but must be some of the backbone's levels, "
+            f"in their order: {by_stride}. MODEL.FPN.IN_FEATURES adds finer ones."
+        )
+    return [offered[name] for name in wanted]
+
+
+def fsaf_head_arguments(cfg: CfgNode, shapes: list[ShapeSpec]) -> dict[str, Any]:
+    fsaf, retinanet = cfg.MODEL.FSAF, cfg.MODEL.RETINANET
+    return {
+        "in_channels": shapes[0].channels,
+        "strides": [shape.stride for shape in shapes],
+        "num_classes": retinanet.NUM_CLASSES,
+        "focal_alpha": retinanet.FOCAL_LOSS_ALPHA,
+        "focal_gamma": retinanet.FOCAL_LOSS_GAMMA,
+        "prior_prob": retinanet.PRIOR_PROB,
+        "selection": fsaf.SELECTION,
+        "effective_scale": fsaf.EFFECTIVE_SCALE,
+        "ignore_scale": fsaf.IGNORE_SCALE,
+        "offset_normalizer": fsaf.OFFSET_NORMALIZER,
+        "loss_weight": fsaf.LOSS_WEIGHT,
+        "cls_loss": fsaf.CLS_LOSS,
+        "box_loss": fsaf.BOX_LOSS,
+        "box_loss_weight": fsaf.BOX_LOSS_WEIGHT,
+        "box_bias": fsaf.BOX_BIAS,
+    }

@@ -1,0 +1,106 @@
+"""The step is one computation that never asks the device for a value, and compiles to itself."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map
+
+from fsaf.acceleration import should_compile
+from fsaf.engine.step import Step
+from fsaf.modeling.anchor_matching import compare_anchors
+from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
+
+MODELS = {
+    "paper": ({}, "fsaf_R_50_FPN_1x"),
+    "heuristic, half precision": (
+        {"MODEL.FSAF.SELECTION": "heuristic", "MODEL.FSAF.PRECISION": "bfloat16"},
+        "fsaf_R_50_FPN_1x",
+    ),
+    "plus": ({}, "fsaf_plus_R_50_FPN_1x"),
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SIZES = [((260, 300), (280, 270)), ((400, 330), (300, 340)), ((270, 500), (300, 420))]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_losses_and_candidates_trace_whole(model):
+    settings, name = MODELS[model]
+    plain, traced = (lively(tiny_model(settings, name)) for _ in range(2))
+    images, objects = plain.training_batch(random_batch(0))
+    losses = torch.compile(traced.compute_losses, fullgraph=True, backend="eager")(images, objects)
+    torch.testing.assert_close(losses, plain.compute_losses(images, objects))
+    with torch.no_grad():
+        found = torch.compile(traced.eval().find_candidates, fullgraph=True, backend="eager")(
+            images, 50
+        )
+        torch.testing.assert_close(found, plain.eval().find_candidates(images, 50))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_step_runs_on_tensors_that_hold_no_values(model):
+    model = tiny_model(*MODELS[model])
+    batch = model.training_batch(random_batch(0))
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        images, objects = tree_map(mode.from_tensor, batch)
+        losses = model.compute_losses(images, objects)
+        for name, gradient in gradients(model, losses).items():
+            assert gradient.shape == model.get_parameter(name).shape
+        assert model.eval().find_candidates(images, 5).boxes.shape[::2] == (2, 4)
+        with pytest.raises(Exception, match="_local_scalar_dense"):  # as any wait would have
+            losses["loss_af_cls"].item()
+
+
+def test_anchor_matching_itself_reads_no_value():
+    """Fake tensors stop at the operator's door, so its body is tried on the meta device."""
+    boxes, classes = torch.empty(2, 5, 4, device="meta"), torch.empty(2, 5, device="meta").long()
+    results = compare_anchors([torch.empty(3, 4, 9, 4, device="meta")], boxes, classes)
+    assert [x.shape for x in results] == [(2, 108)] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_compilation_serves_all_sizes_and_trains_as_eager_code_does(device):
+    steps = []
+    for _ in range(2):
+        model = lively(tiny_model({"MODEL.DEVICE": device}))
+        steps.append(Step(model, [], torch.optim.SGD(model.parameters(), lr=1e-3), 10.0))
+    counter = CompileCounterWithBackend("inductor")
+    steps[1].compile(backend=counter, fullgraph=True)
+    for seed, (sizes, count) in enumerate([*zip(SIZES, (5, 20, 70), strict=True)] * 3):
+        expected, losses = (step(random_batch(seed, (count, 3), sizes)) for step in steps)
+        torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(*(step.model.state_dict() for step in steps), rtol=1e-3, atol=1e-5)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_prediction_equals_eager(device):
+    settings = {"MODEL.DEVICE": device, "MODEL.RETINANET.TOPK_CANDIDATES_TEST": 8}
+    plain, compiled = (
+        lively(tiny_model(settings | {"MODEL.FSAF.COMPILE": mode})).eval()
+        for mode in ("never", "always")
+    )
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    for seed, sizes in enumerate(SIZES * 2):
+        batch = random_batch(seed, sizes=sizes)[:1]
+        assert_same_detections(compiled(batch)[0]["instances"], plain(batch)[0]["instances"], 1e-2)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+
+
+def test_only_a_long_run_on_a_gpu_compiles_by_itself(monkeypatch):
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    coco_on_one_of_eight, small_data_set = 90_000 * 2 * 800 * 1066, 24 * 500 * 800 * 1066
+    assert should_compile("auto", gpu, coco_on_one_of_eight)
+    assert not should_compile("auto", gpu, small_data_set)
+    assert not should_compile("auto", cpu, coco_on_one_of_eight)
+    assert not should_compile("never", gpu, coco_on_one_of_eight)
+    assert should_compile("always", cpu, 1)

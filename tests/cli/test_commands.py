@@ -1,0 +1,196 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from PIL import Image
+
+from fsaf.cli import main
+from helpers import ROOT, TINY, as_list, edit_json
+
+
+def fsaf(*words):
+    main([str(word) for word in words])
+
+
+def train_net(*words):
+    command = [
+        sys.executable,
+        ROOT / "train_net.py",
+        "--config-file",
+        ROOT / "configs/fsaf_R_50_FPN_1x.yaml",
+    ]
+    return subprocess.run([*command, *map(str, words)], capture_output=True, text=True)
+
+
+def load(file):
+    return json.loads(file.read_text())
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_eval_repeats_the_runs_result_in_a_new_folder_each_time(run, scenes, tmp_path):
+    fsaf("eval", run, scenes)
+    fsaf("eval", run, scenes, "--split", "train")
+    assert load(tmp_path / "runs/eval/results.json") == load(run / "results.json")
+    assert load(tmp_path / "runs/eval-2/results.json") != load(run / "results.json")
+
+
+def test_predict_writes_detections_and_drawn_pictures(run, scenes, tmp_path):
+    fsaf(
+        "predict",
+        run,
+        scenes / "train/0001.png",
+        "--threshold",
+        0.1,
+        scenes / "val",
+        "--output",
+        "out",
+    )
+    entries = load(tmp_path / "out/predictions.json")
+    assert [e["file"] for e in entries] == [str(scenes / "train/0001.png")] + [
+        str(scenes / f"val/000{n}.png") for n in range(1, 7)
+    ]
+    assert {(e["width"], e["height"]) for e in entries} == {(128, 128)}
+    detections = [detection for e in entries for detection in e["detections"]]
+    assert 0.1 <= min(detection["score"] for detection in detections) < 0.11
+    assert {detection["label"] for detection in detections} == {"disc", "block", "wedge", "rod"}
+    drawn = [Image.open(file).tobytes() for file in (tmp_path / "out/drawn").iterdir()]
+    assert len(set(drawn)) == 7  # Two of the pictures share a name.
+
+
+def test_predict_finishes_the_rest_and_overwrites_no_input(run, scenes, tmp_path):
+    (tmp_path / "drawn").mkdir()
+    (tmp_path / "drawn/a.jpg").write_text("not a picture")
+    Image.open(scenes / "val/0001.png").save(tmp_path / "drawn/b.jpg")
+    before = (tmp_path / "drawn/b.jpg").read_bytes()
+    with pytest.raises(SystemExit, match=r"Could not read drawn/a\.jpg"):
+        fsaf("predict", run, "drawn", "--output", ".")
+    assert [entry["file"] for entry in load(tmp_path / "predictions.json")] == ["drawn/b.jpg"]
+    assert (tmp_path / "drawn/b.jpg").read_bytes() == before
+
+
+def test_train_by_epochs_and_resume_with_the_runs_own_config(scenes, tmp_path, capsys):
+    fsaf("train", scenes, "--config", "fsaf_demo", "--epochs", 1, "SOLVER.IMS_PER_BATCH", 32)
+    assert "Training for 2 steps of 32" in capsys.readouterr().out
+    fsaf("train", scenes, "--output", "runs/" + scenes.name, "--resume", "--epochs", 2)
+    printed = capsys.readouterr().out
+    assert "after step 2" in printed
+    assert len(printed.splitlines()) < 10
+    assert torch.load(tmp_path / "runs" / scenes.name / "model_final.pth")["iteration"] == 3
+
+
+def test_train_on_one_file_says_that_it_measures_nothing(scenes, tmp_path, capsys):
+    fsaf("train", scenes / "val.json", "--config", "fsaf_demo", "--epochs", 1, "--output", "out")
+    assert "no validation split" in capsys.readouterr().out
+    fsaf("predict", "out", scenes / "val/0001.png")
+    assert len(load(tmp_path / "runs/predict/predictions.json")) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train gone", "gone does not exist"),
+        ("train .", "holds no COCO JSON"),
+        ("train {data} --config fsaf_R_51", "none of .*fsaf_R_50_FPN_1x"),
+        ("train {data} --output {run}", "already holds a run"),
+        ("train {data} --resume", "--resume needs --output"),
+        ("train {data} --num-gpus 99", "--num-gpus is 99"),
+        ("train {data} SOLVER.BASE_RL 1", "Did you mean SOLVER.BASE_LR"),
+        ("eval . {data}", "holds no checkpoint"),
+        ("eval {run} {data} --split test", "no test split"),
+        ("eval {run} {data} MODEL.FSAF.ANCHOR_BASED True", "lacks, or has another shape for"),
+        ("eval {run} {data} INPUT.FORMAT BGR", "was trained with INPUT.FORMAT RGB"),
+        ("eval {run}/config.yaml {data}", "not a checkpoint"),
+        ("predict {run} gone.jpg", "gone.jpg does not exist"),
+        ("predict {run} .", "holds no pictures"),
+        ("demo --output {run}", "not empty"),
+    ],
+)
+def test_a_mistake_gets_one_short_message(run, scenes, words, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}") as stop:
+        fsaf(*(word.format(run=run, data=scenes) for word in words.split()))
+    assert "\n" not in str(stop.value)
+
+
+def test_a_damaged_picture_in_a_loader_worker_gets_a_short_message_too(own_scenes):
+    for picture in (own_scenes / "train").iterdir():
+        picture.write_text("damaged")
+    with pytest.raises(SystemExit, match=r"^error: \S+png is not a picture[^\n]*$"):
+        fsaf("train", own_scenes, "--config", "fsaf_demo", "DATALOADER.NUM_WORKERS", 1)
+
+
+def test_eval_refuses_a_class_that_the_model_does_not_know(run, own_scenes):
+    edit_json(
+        own_scenes / "val.json",
+        own_scenes / "val.json",
+        lambda c: c["categories"][0].update(name="Disc"),
+    )
+    with pytest.raises(SystemExit, match="has boxes of Disc, but the model knows only disc"):
+        fsaf("eval", run, own_scenes)
+
+
+def test_train_net_trains_resumes_and_evaluates(on_scenes, tmp_path):
+    settings = as_list(
+        TINY
+        | on_scenes
+        | {"MODEL.RETINANET.NUM_CLASSES": 80, "MODEL.RETINANET.SCORE_THRESH_TEST": 0.0}
+    )
+    first = train_net(*settings)
+    assert (first.returncode, first.stderr) == (0, "")
+    assert "after step 6" in train_net("--resume", *settings, "SOLVER.MAX_ITER", 8).stdout
+    weights = ["MODEL.WEIGHTS", tmp_path / "run/model_final.pth", "OUTPUT_DIR", "scored"]
+    assert train_net("--eval-only", *settings, *weights).returncode == 0
+    assert load(tmp_path / "scored/results.json") == load(tmp_path / "run/results.json")
+
+
+def test_train_net_says_where_coco_belongs():
+    result = train_net()
+    assert result.returncode == 1
+    assert re.fullmatch(
+        r"error: .*datasets/coco/annotations/instances_train2017\.json.*\n", result.stderr
+    )
+
+
+@pytest.mark.slow
+def test_the_demo_learns_its_scenes(tmp_path, capsys):
+    fsaf("demo")
+    assert load(tmp_path / "runs/demo/results.json")["bbox"]["AP50"] >= 80
+    assert len(list((tmp_path / "runs/demo/drawn").iterdir())) == 8
+    assert "fsaf train" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_the_configs_and_works_outside_the_checkout(scenes, tmp_path):
+    ignored = shutil.ignore_patterns(".*", "runs", "output", "datasets", "build", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*build, source], check=True)
+    shutil.rmtree(source)
+    zipfile.ZipFile(next(tmp_path.glob("fsaf-*.whl"))).extractall(tmp_path)
+    shipped = [
+        sorted(f.name for f in (base / "configs").rglob("*.yaml"))
+        for base in (tmp_path / "fsaf", ROOT)
+    ]
+    assert shipped[0] == shipped[1]
+    # `python -m` looks in the current folder first.
+    command = [
+        sys.executable,
+        "-m",
+        "fsaf",
+        "train",
+        scenes,
+        "--config",
+        "fsaf_demo",
+        "--epochs",
+        "1",
+    ]
+    subprocess.run([*command, "--output", "out"], check=True)
+    assert (tmp_path / "out/model_final.pth").exists()

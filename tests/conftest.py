@@ -1,0 +1,68 @@
+import logging
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fsaf.cli import main
+from fsaf.data.scenes import write_scenes
+from helpers import as_list
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        torch.backends.cudnn.allow_tf32 = False  # or float32 would not mean float32
+
+
+@pytest.fixture(autouse=True)
+def _fresh_logging():
+    """Commands take over the loggers; give them back, so that `caplog` sees them."""
+    for name in ("fsaf", "detectron2", "fvcore"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A small data set with a train and a val split. Do not write to it."""
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, "train", 64, seed=0)
+    write_scenes(folder, "val", 6, seed=1)
+    return folder
+
+
+@pytest.fixture
+def own_scenes(scenes, tmp_path):
+    return shutil.copytree(scenes, tmp_path / "data")
+
+
+@pytest.fixture
+def on_scenes(scenes, tmp_path):
+    """Settings that train on the scenes, into a fresh folder."""
+    return {
+        "DATASETS.TRAIN": (str(scenes / "train.json"),),
+        "DATASETS.TEST": (str(scenes / "val.json"),),
+        "OUTPUT_DIR": str(tmp_path / "run"),
+    }
+
+
+@pytest.fixture(scope="session")
+def run(scenes, tmp_path_factory):
+    """The folder of a run that has learnt enough to detect something. Do not write to it."""
+    folder = tmp_path_factory.mktemp("runs") / "run"
+    settings = {
+        "SOLVER.MAX_ITER": "80",
+        "SOLVER.WARMUP_ITERS": "10",
+        "MODEL.FSAF.PRECISION": "float32",
+    }
+    main(
+        ["train", str(scenes), "--config", "fsaf_demo", "--output", str(folder), *as_list(settings)]
+    )
+    return folder

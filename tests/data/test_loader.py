@@ -1,0 +1,99 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from detectron2.data import DatasetCatalog, DatasetMapper
+from PIL import Image
+
+import fsaf
+from fsaf import UserError
+from fsaf.data import build_train_loader, read_picture
+from fsaf.data.mapper import Mapper
+from fsaf.data.scenes import generate_scene
+from helpers import edit_json, tiny_config
+
+
+@pytest.mark.parametrize("order", ["RGB", "BGR"])
+@pytest.mark.parametrize("crop", [False, True])
+def test_the_mapper_equals_detectron2s(scenes, order, crop):
+    cfg = tiny_config(
+        {"INPUT.FORMAT": order, "INPUT.MIN_SIZE_TRAIN": (90, 200), "INPUT.CROP.ENABLED": crop}
+    )
+    for seed, record in enumerate(DatasetCatalog.get(fsaf.register_dataset(scenes)["val"])):
+        record["annotations"][0]["iscrowd"] = 1
+        results = []
+        for mapper in (Mapper(cfg, training=True), DatasetMapper(cfg, is_train=True)):
+            np.random.seed(seed)
+            x = mapper(record)
+            results.append(
+                (x["image"], x["instances"].gt_boxes.tensor, x["instances"].gt_classes, x["height"])
+            )
+        torch.testing.assert_close(*results)
+
+
+def test_m1_a_picture_with_only_crowd_boxes_trains_as_background(own_scenes, on_scenes):
+    file = own_scenes / "train.json"
+    edit_json(file, file, lambda c: [a.update(iscrowd=a["image_id"] > 1) for a in c["annotations"]])
+    loader = build_train_loader(tiny_config(on_scenes | {"DATASETS.TRAIN": (str(file),)}))
+    epoch = [entry for batch in itertools.islice(loader, 32) for entry in batch]
+    assert sorted(entry["image_id"] for entry in epoch) == list(range(1, 65))
+    assert [entry["image_id"] for entry in epoch if len(entry["instances"])] == [1]
+
+
+@pytest.mark.parametrize("sampler", ["TrainingSampler", "RepeatFactorTrainingSampler"])
+def test_a_batch_depends_on_seed_and_step_and_not_on_workers(on_scenes, sampler):
+    def pictures(settings, start):
+        settings |= {"DATALOADER.SAMPLER_TRAIN": sampler, "DATALOADER.REPEAT_THRESHOLD": 0.9}
+        loader = build_train_loader(tiny_config(on_scenes | settings))
+        loader.batch_sampler.start = start
+        return [x["image"].tolist() for batch in itertools.islice(loader, 6 - start) for x in batch]
+
+    whole = pictures({}, 0)
+    assert pictures({"DATALOADER.NUM_WORKERS": 2}, 3) == whole[6:]
+    assert pictures({"SEED": 2}, 0) != whole
+
+
+@pytest.mark.parametrize(
+    ("pixels", "bgr"),
+    [
+        (np.full((4, 6), 77, np.uint8), [77, 77, 77]),
+        (np.full((4, 6), 128 * 257, np.uint16), [128, 128, 128]),
+        (np.full((4, 6, 4), [10, 20, 30, 255], np.uint8), [30, 20, 10]),
+    ],
+    ids=["grey", "16 bits", "alpha"],
+)
+def test_every_kind_of_picture_becomes_bgr(pixels, bgr, tmp_path):
+    Image.fromarray(pixels).save(tmp_path / "ü ü.png")
+    assert read_picture(tmp_path / "ü ü.png").tolist() == [[bgr] * 6] * 4
+
+
+def test_exif_rotation_is_applied_unless_the_boxes_were_drawn_without_it(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.new("RGB", (60, 40)).save(tmp_path / "turned.jpg", exif=exif)
+    assert read_picture(tmp_path / "turned.jpg").shape == (60, 40, 3)
+    assert read_picture(tmp_path / "turned.jpg", (40, 60)).shape == (40, 60, 3)
+    with pytest.raises(UserError, match="is 40×60, but its annotations say 30×20"):
+        read_picture(tmp_path / "turned.jpg", (20, 30))
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_truncated_picture_is_named(scenes, tmp_path, suffix, share):
+    file = tmp_path / f"cut{suffix}"
+    Image.open(scenes / "val/0001.png").save(file)
+    file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
+    with pytest.raises(UserError, match=f"cut{suffix} is not a picture, or is damaged"):
+        read_picture(file)
+
+
+def test_scenes_have_tiny_huge_thin_and_overlapping_objects():
+    random = np.random.default_rng(0)
+    scenes = [[box for _, box in generate_scene(random, 128)[1]] for _ in range(100)]
+    sides = np.array([box[2:] for scene in scenes for box in scene])
+    assert sides.max(1).min() == 8
+    assert sides.min(1).max() > 0.75 * 128
+    assert (sides.max(1) / sides.min(1)).max() > 20
+    pairs = [pair for scene in scenes for pair in itertools.permutations(scene, 2)]
+    assert any(a[0] < b[0] < a[0] + a[2] and a[1] < b[1] < a[1] + a[3] for a, b in pairs)

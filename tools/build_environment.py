@@ -1,0 +1,72 @@
+"""Builds environment.yml for ./run: with micromamba if it is there, else with Python and pip alone.
+
+It runs on the machine's own Python, so it imports only the standard library at the top.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+ENVIRONMENT = ROOT / "environment.yml"
+
+
+def pip_install(python: str | Path, *arguments: str) -> None:
+    subprocess.run([str(python), "-m", "pip", "install", "--quiet", *arguments], check=True)
+
+
+def create_with_micromamba(prefix: Path) -> None:
+    command = ["micromamba", "create", "--yes", "--quiet", "--override-channels"]
+    command += ["--channel", "conda-forge", "--prefix", str(prefix), "--file", str(ENVIRONMENT)]
+    subprocess.run(command, check=True)
+
+
+def create_with_rattler(prefix: Path) -> None:
+    """py-rattler is a conda solver and installer that comes from PyPI."""
+    with tempfile.TemporaryDirectory() as tools:
+        pip_install(sys.executable, "--target", tools, "py-rattler", "pyyaml")
+        sys.path.insert(0, tools)
+        import rattler
+        import yaml
+
+        environment = yaml.safe_load(ENVIRONMENT.read_text())
+        *conda_packages, from_pypi = environment["dependencies"]
+
+        async def create() -> None:
+            machine = rattler.VirtualPackage.detect()
+            records = await rattler.solve(
+                environment["channels"], conda_packages, virtual_packages=machine
+            )
+            await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
+
+        asyncio.run(create())
+    pip_install(prefix / "bin/python", *from_pypi["pip"])
+
+
+def main(prefix: Path, recipe: str) -> None:
+    stamp = prefix / ".recipe"
+    with ENVIRONMENT.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # A second ./run waits for the first.
+        if stamp.exists() and stamp.read_text() == recipe:
+            return
+        print(f"Building the environment in {prefix}. This happens once.", flush=True)
+        os.environ.update(PIP_ROOT_USER_ACTION="ignore", PYTHONNOUSERSITE="1")
+        shutil.rmtree(prefix, ignore_errors=True)
+        create = create_with_micromamba if shutil.which("micromamba") else create_with_rattler
+        create(prefix)
+        pip_install(prefix / "bin/python", "--no-build-isolation", "--editable", str(ROOT))
+        stamp.write_text(recipe)
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]), sys.argv[2])
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"Set-up failed in `{' '.join(error.cmd)}`. Check the network, then run it again.")

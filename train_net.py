@@ -1,0 +1,26 @@
+#!/usr/bin/env python
+"""Train or evaluate FSAF, with Detectron2's usual arguments.
+
+python train_net.py --config-file configs/fsaf_R_50_FPN_1x.yaml --num-gpus 8
+"""
+
+from detectron2.engine import default_argument_parser
+
+from fsaf.config import load_config
+from fsaf.console import reporting_mistakes
+from fsaf.engine import Cluster, evaluate, train
+
+
+def main() -> None:
+    parser = default_argument_parser()
+    args = parser.parse_args()
+    if not args.config_file:
+        parser.error("--config-file is required; try configs/fsaf_R_50_FPN_1x.yaml")
+    cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+    with reporting_mistakes():
+        cfg = load_config(args.config_file, args.opts)
+        (evaluate if args.eval_only else train)(cfg, resume=args.resume, cluster=cluster)
+
+
+if __name__ == "__main__":
+    main()
