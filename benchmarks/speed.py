@@ -76,7 +76,7 @@ def main() -> None:
     print(f"{height}×{width}, {args.pictures} pictures per step, {args.boxes} boxes each.\n")
     print("| Work | Model | Median ms | Range | Speed-up |\n|---|---|---|---|---|")
     for task in TASKS:
-        samples = defaultdict(list)
+        samples: dict[str, list[float]] = defaultdict(list)
         for contender in contenders(args.device) * args.rounds:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 turn = process.submit(measure, task, contender, workload, args.seconds)

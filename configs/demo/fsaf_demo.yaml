@@ -9,11 +9,16 @@ MODEL:
     NORM: BN
     STEM_OUT_CHANNELS: 24
     RES2_OUT_CHANNELS: 24
+    OUT_FEATURES: [res2, res3, res4, res5]
   FPN:
-    OUT_CHANNELS: 48
+    IN_FEATURES: [res2, res3, res4, res5]
+    OUT_CHANNELS: 32
+  FSAF:
+    OFFSET_NORMALIZER: 2.0
   RETINANET:
     NUM_CONVS: 2
-    IN_FEATURES: [p3, p4, p5]
+    NMS_THRESH_TEST: 0.5
+    IN_FEATURES: [p2, p3, p4, p5] # P2, because the rods are thinner than a cell of P3
 DATALOADER:
   NUM_WORKERS: 0
 INPUT:
@@ -21,11 +26,11 @@ INPUT:
   MIN_SIZE_TEST: 128
 SOLVER:
   OPTIMIZER: muon
-  BASE_LR: 0.004
+  BASE_LR: 0.008
   WEIGHT_DECAY: 0.05
   LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 50
-  IMS_PER_BATCH: 8
+  IMS_PER_BATCH: 6
   EPOCHS: 0
   MAX_ITER: 1000
 SEED: 0

@@ -44,13 +44,13 @@ class Tape(TorchDispatchMode):
         for tensor, value in reversed(self.undo):
             tensor.data.copy_(value)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def replay(self):
         for operator, args, kwargs, first in self.calls:
             again = operator(*args, **kwargs)
             for old, new in zip(tree_leaves(first), tree_leaves(again), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.data.copy_(new)
+                    old.copy_(new)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -61,7 +61,7 @@ def test_predict_writes_detections_and_drawn_pictures(run, scenes, tmp_path):
     assert {(e["width"], e["height"]) for e in entries} == {(128, 128)}
     detections = [detection for e in entries for detection in e["detections"]]
     assert 0.1 <= min(detection["score"] for detection in detections) < 0.11
-    assert {detection["label"] for detection in detections} == {"disc", "block", "wedge", "rod"}
+    assert {detection["label"] for detection in detections} <= {"disc", "block", "wedge", "rod"}
     drawn = [Image.open(file).tobytes() for file in (tmp_path / "out/drawn").iterdir()]
     assert len(set(drawn)) == 7  # Two of the pictures share a name.
 

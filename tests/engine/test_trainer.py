@@ -44,7 +44,7 @@ def test_a_run_leaves_its_files(on_scenes):
     trainer = train(on_scenes | {"MODEL.RETINANET.NUM_CLASSES": 80, "TEST.EVAL_PERIOD": 4})
     folder = Path(on_scenes["OUTPUT_DIR"])
     assert (folder / "last_checkpoint").read_text() == "model_final.pth"
-    assert load_config(folder / "config.yaml") == trainer.cfg
+    assert json.dumps(load_config(folder / "config.yaml")) == json.dumps(trainer.cfg)
     assert trainer.cfg.MODEL.RETINANET.NUM_CLASSES == 4
     assert {"AP", "AP50"} <= set(json.loads((folder / "results.json").read_text())["bbox"])
     metrics = {
@@ -76,7 +76,7 @@ def test_the_best_weights_are_kept_also_across_a_resume(on_scenes, monkeypatch):
     assert (best["AP"], best["iteration"]) == (30, 3)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon_head"])
 def test_a_resumed_run_ends_as_an_unbroken_one(on_scenes, tmp_path, optimizer):
     settings = on_scenes | {
         "SOLVER.OPTIMIZER": optimizer,
@@ -135,6 +135,7 @@ def test_the_schedule_fits_the_length_of_the_run(on_scenes, settings, schedule):
     "settings",
     [
         {"SOLVER.OPTIMIZER": "adamw"},
+        {"SOLVER.OPTIMIZER": "muon"},
         {"SOLVER.BACKBONE_LR_FACTOR": 0.1},
         {"SOLVER.MAX_GRAD_NORM": 0.01},
         {"SOLVER.CLIP_GRADIENTS.ENABLED": True, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE": 1e-4},

@@ -1,4 +1,4 @@
-"""One of two processes, for test_distributed.py: python two_processes.py RANK FOLDER KEY VALUE..."""
+"""One of test_distributed.py's processes: python two_processes.py RANK FOLDER KEY VALUE..."""
 
 import sys
 

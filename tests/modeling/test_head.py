@@ -205,7 +205,9 @@ def test_gradients_reach_only_the_chosen_level():
 
 @pytest.mark.parametrize("output", [0, 1])
 def test_gradients_equal_the_reference_by_finite_differences(output):
-    case = Case([[((21.5, 30.25, 91, 70.5), 0)]], seed=3, selection="heuristic").run()
+    case = Case([[((21.5, 30.25, 91, 70.5), 0)]], seed=3, selection="heuristic")
+    case.offsets[0].data.abs_()  # Below zero, the way back adds a gradient of its own.
+    case.run()
     sum(case.losses.values()).backward()
     for channel in range(2):
         totals = []

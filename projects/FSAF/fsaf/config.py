@@ -68,7 +68,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
-    """A yaml file or a shipped config, with KEY VALUE overrides. It never runs code from the file."""
+    """A yaml file or a shipped config, with KEY VALUE overrides. No code in the file is run."""
     shipped = shipped_configs()
     file = Path(name_or_file)
     if not file.is_file():
@@ -79,9 +79,17 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
     cfg = default_config()
     try:
         values = CfgNode.load_yaml_with_base(str(file), allow_unsafe=False)
-    except (yaml.YAMLError, OSError, UnicodeError, TypeError, AssertionError) as error:
+        settings = list(_flatten(values))
+    except (
+        yaml.YAMLError,
+        OSError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        AssertionError,
+    ) as error:
         raise UserError(f"{file} is not a config of plain YAML keys and values: {error}") from error
-    for key, value in _flatten(values):
+    for key, value in settings:
         _set(cfg, key, value, f"{file}: ")
     apply_overrides(cfg, overrides)
     return cfg

@@ -49,7 +49,7 @@ class GraphCache:
         *arguments: Any,
         variant: Hashable = None,
     ) -> Any:
-        """`function(*arguments)`. `variant` names whatever else changes the kernels that it runs."""
+        """`function(*arguments)`. `variant` is whatever else changes the kernels it runs."""
         leaves = [*tree_leaves(arguments), variant]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not _capturable(tensors[0]):

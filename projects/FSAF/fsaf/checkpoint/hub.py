@@ -1,6 +1,5 @@
-"""ImageNet backbones from Hugging Face, as `hf://timm/resnet50.tv_in1k`, for Detectron2's loader."""
+"""ImageNet backbones such as `hf://timm/resnet50.tv_in1k`, for Detectron2's own loader."""
 
-import os
 import re
 from pathlib import Path
 from typing import IO, Any
@@ -54,10 +53,10 @@ class HubHandler(PathHandler):
             }
             with atomic_write(converted) as file:
                 torch.save(checkpoint, file)
-        return os.fspath(converted)
+        return str(converted)
 
     def _open(self, path: str, mode: str = "r", buffering: int = -1, **kwargs: Any) -> IO[Any]:
-        return open(self._get_local_path(path), mode, buffering)
+        return Path(self._get_local_path(path)).open(mode, buffering)
 
 
 def _download(repository: str) -> dict[str, Tensor]:
@@ -68,8 +67,8 @@ def _download(repository: str) -> dict[str, Tensor]:
         return load_file(hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # The client's error types differ between its versions.
         raise UserError(
-            f"Could not download {PREFIX}{repository} ({str(error).splitlines()[0]}). Check the name "
-            "and the network, or set MODEL.WEIGHTS to a local checkpoint."
+            f"Could not download {PREFIX}{repository} ({str(error).splitlines()[0]}). Check the "
+            "name and the network, or set MODEL.WEIGHTS to a local checkpoint."
         ) from error
 
 

@@ -1,7 +1,7 @@
 """The checkpoint format, and finding a checkpoint in a run folder.
 
-A checkpoint is a dict of tensors and plain values: "format_version", "model" (the weights), "config"
-(yaml text), "class_names" and "iteration". One that can resume a run also has "trainer".
+A checkpoint is a dict of tensors and plain values: "format_version", "model" (the weights),
+"config" (yaml text), "class_names" and "iteration". One that can resume a run also has "trainer".
 """
 
 from pathlib import Path
@@ -59,7 +59,7 @@ def stored_config(file: Path) -> CfgNode:
     if "format_version" not in content:
         raise UserError(
             f"{file} carries no config, so fsaf.Trainer did not write it. Use it with its own: "
-            f"train_net.py --eval-only --config-file FILE MODEL.WEIGHTS {file}, or DefaultPredictor."
+            f"train_net.py --eval-only --config-file FILE MODEL.WEIGHTS {file}"
         )
     cfg = parse_config(content["config"], file)
     cfg.MODEL.WEIGHTS = str(file)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -111,5 +112,5 @@ def _locator(file: Path, sample: list[PurePosixPath]) -> Callable[[PurePosixPath
 
     depth = max((len(path.parts) for path in sample), default=1)
     ways = [(folder, skipped) for skipped in range(depth) for folder in folders if folder.is_dir()]
-    best = max(ways, key=lambda way: sum(place(*way, path).is_file() for path in sample))
-    return lambda path: place(*best, path)
+    locators = [partial(place, *way) for way in ways]
+    return max(locators, key=lambda locate: sum(locate(path).is_file() for path in sample))

@@ -75,7 +75,7 @@ def build_train_loader(cfg: CfgNode) -> DataLoader[Record]:
     records = training_records(cfg)
     return DataLoader(
         _Augmented(records, Mapper(cfg, training=True)),
-        batch_sampler=TrainingBatches(cfg, records),  # type: ignore[arg-type]
+        batch_sampler=TrainingBatches(cfg, records),
         num_workers=cfg.DATALOADER.NUM_WORKERS,
         collate_fn=trivial_batch_collator,
         pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",

@@ -13,11 +13,23 @@ from .catalog import Record
 from .pictures import read_picture, to_model_input
 
 
+class _Resize(T.ResizeShortestEdge):
+    """Keeps at least one pixel of a picture that is very long and thin."""
+
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        transform = super().get_transform(image)
+        if isinstance(transform, T.ResizeTransform):
+            transform.new_h, transform.new_w = max(1, transform.new_h), max(1, transform.new_w)
+        return transform
+
+
 class Mapper:
     """Does what Detectron2's `DatasetMapper` does for boxes, on pictures from `read_picture`."""
 
     def __init__(self, cfg: CfgNode, training: bool) -> None:
-        augmentations = build_augmentation(cfg, training)
+        resize, *flips = build_augmentation(cfg, training)
+        resize = _Resize(resize.short_edge_length, resize.max_size, resize.sample_style)
+        augmentations = [resize, *flips]
         if training and cfg.INPUT.CROP.ENABLED:
             augmentations.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
         self.augmentations = T.AugmentationList(augmentations)

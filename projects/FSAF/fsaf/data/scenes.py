@@ -39,7 +39,8 @@ def generate_scene(
     kinds = random.integers(len(CLASSES), size=random.integers(3, 10))
     masks = sorted(((int(k), _shape(random, k, size)) for k in kinds), key=lambda x: -x[1].sum())
     owner = np.full((size, size), -1)
-    objects, areas = [], []
+    objects: list[tuple[int, list[int]]] = []
+    areas: list[int] = []
     for kind, mask in masks:  # the largest first, so that it lies underneath
         covered = np.where(mask, len(objects), owner)
         if any((covered == n).sum() < LEAST_VISIBLE * area for n, area in enumerate(areas)):
@@ -74,7 +75,7 @@ def _shape(random: np.random.Generator, kind: int, size: int) -> np.ndarray:
     largest = 0.85 * size
     side = SMALLEST_OBJECT * (largest / SMALLEST_OBJECT) ** random.uniform()
     if CLASSES[kind] == "rod":
-        sides = random.permutation([random.uniform(3, 6), np.clip(2 * side, 24, largest)])
+        sides = random.permutation([random.uniform(4, 7), np.clip(2 * side, 24, largest)])
     else:
         sides = (side * random.uniform(0.7, 1.2, 2)).clip(SMALLEST_OBJECT, largest)
     width, height = sides.round().astype(int)

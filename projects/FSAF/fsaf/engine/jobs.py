@@ -83,7 +83,7 @@ def _train(cfg: CfgNode, resume: bool) -> None:
 
 
 def evaluate(cfg: CfgNode, resume: bool = False, cluster: Cluster | None = None) -> None:
-    """Score MODEL.WEIGHTS or, with `resume`, the output folder's last checkpoint on DATASETS.TEST."""
+    """Score MODEL.WEIGHTS on DATASETS.TEST; with `resume`, the output folder's last checkpoint."""
     check_evaluation_settings(cfg)
     if not cfg.DATASETS.TEST:
         raise UserError("DATASETS.TEST is empty. Set it to a registered name or a path.")

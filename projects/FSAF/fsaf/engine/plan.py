@@ -1,4 +1,4 @@
-"""Checks a config, and settles what it leaves to the data: the classes and the length of the run."""
+"""Checks a config, and settles what it leaves to the data: the classes and the run's length."""
 
 import math
 from collections.abc import Sequence

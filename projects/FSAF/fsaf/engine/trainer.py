@@ -146,8 +146,8 @@ class Trainer(DefaultTrainer):
         else:
             return
         raise UserError(
-            f"Cannot resume the run in {self.cfg.OUTPUT_DIR}: {problem}. To start from its weights, "
-            "set MODEL.WEIGHTS to its checkpoint and train into a new folder."
+            f"Cannot resume the run in {self.cfg.OUTPUT_DIR}: {problem}. To start from its "
+            "weights, set MODEL.WEIGHTS to its checkpoint and train into a new folder."
         )
 
     @classmethod

@@ -41,7 +41,7 @@ class Evaluator(COCOEvaluator):
 
 
 def _with_ground_truth(name: str, file: Path) -> str:
-    """Write a data set's records as COCO JSON, and return the name of metadata that points there."""
+    """Write a data set as COCO JSON, and return the name of metadata that points there."""
     records, metadata = DatasetCatalog.get(name), MetadataCatalog.get(name)
     labels = [a["category_id"] for record in records for a in record.get("annotations", [])]
     classes = metadata.get("thing_classes") or [str(n) for n in range(max(labels, default=0) + 1)]

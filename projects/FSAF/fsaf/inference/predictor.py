@@ -20,7 +20,8 @@ class Predictor:
     """Detects objects with a run folder's best checkpoint, or with one checkpoint file.
 
     Called with a path or a BGR array, it returns `Instances` on the CPU, with `pred_boxes` in the
-    picture's own pixels, `scores`, and `pred_classes` that index `class_names`. With a list, a list.
+    picture's own pixels, `scores`, and `pred_classes` that index `class_names`. Called with a
+    list, it returns a list.
 
     Args:
         threshold: the score that a detection must exceed; by default the config's, which is 0.05.

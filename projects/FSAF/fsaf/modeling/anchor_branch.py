@@ -77,7 +77,7 @@ class AnchorBranch(nn.Module):
         if self.matcher.allow_low_quality_matches:
             labels = labels.masked_fill(is_favourite, 1)
         matched = objects.take(index)
-        return matched, (labels == 1) & matched.real, labels >= 0
+        return matched, (labels == 1) & matched.is_real(), labels >= 0
 
     def _box_loss(self, anchors: Tensor, deltas: Tensor, gt_boxes: Tensor) -> Tensor:
         if self.box_loss_type == "giou":

@@ -46,7 +46,7 @@ def _iou(anchors: Tensor, objects: Objects) -> Tensor:
     columns, rows = anchors[:1], anchors[:, :1]
     width = (x1.minimum(columns[..., 2]) - x0.maximum(columns[..., 0])).clamp(min=0)
     height = (y1.minimum(rows[..., 3]) - y0.maximum(rows[..., 1])).clamp(min=0)
-    intersection = width * (height * objects.real[:, :, None, None, None])
+    intersection = width * (height * objects.is_real()[:, :, None, None, None])
     anchor_area = (columns[..., 2] - columns[..., 0]) * (rows[..., 3] - rows[..., 1])
     union = ((x1 - x0) * (y1 - y0) + anchor_area).sub_(intersection)
     return intersection.div_(union).flatten(2)

@@ -20,7 +20,7 @@ CLS_LOSSES = ("focal", "quality_focal")
 class FSAFHead(nn.Module):
     """Two convolutions on a detector's towers, with their selection, targets, losses and decoding.
 
-    The defaults are the paper's. No method waits for the device, so all can be compiled or captured.
+    The defaults are the paper's. No method waits for the device, so each can be compiled.
 
     Args:
         in_channels: channels of the towers' outputs.

@@ -15,7 +15,7 @@ def cells_touching(objects: Objects, cells: Cells, scale: float) -> Tensor:
     half = cells.stride / 2
     columns = (cells.x + half > x0) & (cells.x - half < x1)
     rows = (cells.y + half > y0) & (cells.y - half < y1)
-    return columns & rows & objects.real[..., None]
+    return columns & rows & objects.is_real()[..., None]
 
 
 def effective_cells(objects: Objects, cells: Cells, effective_scale: float) -> Tensor:

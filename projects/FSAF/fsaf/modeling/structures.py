@@ -38,8 +38,7 @@ class Objects(NamedTuple):
         padded_boxes[..., 2:].masked_fill_(empty[..., None], 1)
         return cls(padded_boxes, padded_classes.masked_fill_(empty, -1))
 
-    @property
-    def real(self) -> Tensor:
+    def is_real(self) -> Tensor:
         """(N, M): False for padding."""
         return self.classes >= 0
 
