@@ -58,6 +58,7 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         for name in ("Stream", "stream", "current_stream", "device", "graph_pool_handle"):
             monkeypatch.setattr(torch.cuda, name, MagicMock())
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
         monkeypatch.setattr(torch.cuda, "graph", Tape.record)
         monkeypatch.setattr(capture, "_capturable", lambda tensor: True)
@@ -71,7 +72,7 @@ def without_graphs(function, *arguments):
 
 
 def recorded(cache):
-    return sum(graph is not None for graph in cache._graphs.values())
+    return len(cache._graphs)
 
 
 @pytest.mark.parametrize("name", ["fsaf_R_50_FPN_1x", "fsaf_plus_R_50_FPN_1x"])
@@ -118,7 +119,15 @@ def test_ever_new_sizes_do_not_grow_the_cache(device, monkeypatch):
     cache, model = capture.GraphCache(), torch.nn.Linear(1, 1).to(device)
     for size in [1, 2, 3, 4] * 3:
         assert cache(model, torch.sum, torch.ones(size, device=device)) == size
-    assert len(cache._graphs) == recorded(cache) == 2
+    assert (recorded(cache), cache._seen_once) == (2, set())
+
+
+def test_a_step_that_fills_the_device_runs_without_graphs(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (9 * 2**30, 16 * 2**30))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 7 * 2**30)
+    cache, model = capture.GraphCache(), torch.nn.Linear(1, 1).to(device)
+    assert [cache(model, torch.sum, torch.ones(2, device=device)) for _ in range(3)] == [2] * 3
+    assert recorded(cache) == 0
 
 
 @pytest.mark.gpu

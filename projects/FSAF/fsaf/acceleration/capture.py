@@ -32,7 +32,9 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Graphs share their memory, so only one may run.
-        self._graphs: dict[Hashable, _Graph | None] = {}
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._seen_once: set[Hashable] = set()
+        self._full = False
         self._slots: list[tuple[dict[str, Any], str]] = []
         self._addresses: list[int] = []
         self._stream: torch.cuda.Stream | None = None
@@ -57,18 +59,22 @@ class GraphCache:
         key = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)
         with self._lock, torch.cuda.device(tensors[0].device):
             self._forget_if_moved(model)
+            if key in self._seen_once:
+                self._seen_once.remove(key)
+                self._full = self._full or len(self._graphs) == MAX_GRAPHS or not _has_room()
+                if not self._full:
+                    self._graphs[key] = self._record(function, arguments)
             if key not in self._graphs:
                 result = self._run_plainly(function, arguments)
-                if len(self._graphs) < MAX_GRAPHS:
-                    self._graphs[key] = None
+                if not self._full:
+                    self._seen_once.add(key)
                 return result
-            graph = self._graphs[key] = self._graphs[key] or self._record(function, arguments)
+            graph = self._graphs[key]
             for fixed, tensor in zip(graph.inputs, tensors, strict=True):
                 fixed.copy_(tensor)
             graph.graph.replay()
-            return tree_map_only(
-                Tensor, Tensor.clone, graph.outputs
-            )  # The next replay reuses them.
+            # Copies, because the next replay writes to the same memory.
+            return tree_map_only(Tensor, Tensor.clone, graph.outputs)
 
     def _forget_if_moved(self, model: nn.Module) -> None:
         """A graph reads weights by address: it sees changes in place, but not new tensors."""
@@ -80,7 +86,7 @@ class GraphCache:
         ]
         self._slots = [(owner, k) for owner in owners for k in owner if owner[k] is not None]
         self._addresses = [owner[k].data_ptr() for owner, k in self._slots]
-        self._graphs.clear()
+        self._graphs, self._seen_once, self._full = {}, set(), False
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
     def _run_plainly(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -101,6 +107,12 @@ class GraphCache:
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             outputs = function(*fixed)
         return _Graph(graph, [x for x in tree_leaves(fixed) if isinstance(x, Tensor)], outputs)
+
+
+def _has_room() -> bool:
+    """Graphs keep their memory, and a new shape's plain run then needs as much again."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0] > 2 * torch.cuda.max_memory_allocated()
 
 
 def _capturable(tensor: Tensor) -> bool:

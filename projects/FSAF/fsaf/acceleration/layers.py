@@ -19,7 +19,7 @@ class FoldedConv2d(Conv2d):
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
         weight = self.weight * scale.view(-1, 1, 1, 1)
-        x = self._conv_forward(x, weight, norm.bias - mean * scale)
+        x = self._conv_forward(x, weight, norm.bias.addcmul(mean, scale, value=-1))
         return x if self.activation is None else self.activation(x)
 
 

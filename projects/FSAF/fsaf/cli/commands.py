@@ -30,7 +30,7 @@ def train(args: Namespace) -> None:
         raise UserError("--resume needs --output, the folder of the run to continue.")
     splits = find_splits(args.data)
     data = Path(args.data).resolve()
-    folder = _output_folder(output, data.stem if data.is_dir() else data.parent.name)
+    folder = _output_folder(output, data.name if data.is_dir() else data.parent.name)
     if args.resume and (last := last_checkpoint(folder)):
         if args.config:
             logger.info("A resumed run keeps its own config, so --config has no effect.")

@@ -9,6 +9,7 @@ from typing import Any
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from ..console import logger
 from ..errors import UserError, some_of
 from .coco import read_coco
 from .layout import find_split, find_splits
@@ -87,6 +88,9 @@ def _read(file: Path) -> tuple[Split, str]:
 def _read_once(file: Path, digest: str) -> Split:
     split = read_coco(file)
     check(split)
+    boxes = sum(len(picture.annotations) for picture in split.pictures)
+    classes = len(split.category_ids)
+    logger.info(f"{file}: {len(split.pictures)} pictures, {boxes} boxes, {classes} classes.")
     return split
 
 

@@ -1,13 +1,11 @@
 """The form in which a reader hands over annotations, and the checks on that form."""
 
-import logging
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..console import logger
 from ..errors import UserError, some_of
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The trainer behind `train_net.py` and `fsaf train`."""
 
 import logging
+import re
 import time
 import weakref
 from pathlib import Path
@@ -76,9 +77,12 @@ class Trainer(DefaultTrainer):
         if resume:
             logger.info(f"{self.cfg.OUTPUT_DIR} holds no checkpoint yet, so this starts at step 0.")
         self.checkpointer.load(self.cfg.MODEL.WEIGHTS, checkpointables=[])
-        fresh = dict.fromkeys(".".join(key.split(".")[:2]) for key in self.checkpointer.unfilled)
+        parts = (".".join(key.split(".")[:2]) for key in self.checkpointer.unfilled)
+        fresh = dict.fromkeys(
+            re.sub(r"backbone\.(fpn_|top_block).*", "the pyramid", p) for p in parts
+        )
         if fresh:
-            logger.info(f"Loaded {self.cfg.MODEL.WEIGHTS}. Starting fresh: {some_of(fresh, 16)}.")
+            logger.info(f"Loaded {self.cfg.MODEL.WEIGHTS}. Starting fresh: {some_of(fresh, 8)}.")
 
     def train(self) -> Any:
         cfg, device = self.cfg, self.model.device

@@ -93,8 +93,7 @@ class FSAF(RetinaNet):
             return self.compute_losses(*self.training_batch(batched_inputs))
         self.weights_guard.check()
         images = pad_images(batched_inputs, self.backbone.size_divisibility, self.device)
-        find = self.find_candidates
-        find = compile_for_any_size(find) if self.compile_prediction else find
+        find = self._find_compiled if self.compile_prediction else self.find_candidates
         with torch.no_grad():
             candidates = self.prediction_graphs(
                 self, find, images, self.test_topk_candidates, variant=self.precision
@@ -131,6 +130,10 @@ class FSAF(RetinaNet):
         if self.fsaf_head and anchor_free:
             found += self.fsaf_head.candidates(anchor_free, per_level)
         return merge(found)
+
+    def _find_compiled(self, images: Images, per_level: int) -> Candidates:
+        # PyTorch keeps the compiled code. A stored wrapper would keep the model from being copied.
+        return compile_for_any_size(self.find_candidates)(images, per_level)
 
     def predict_densely(
         self, images: Images
