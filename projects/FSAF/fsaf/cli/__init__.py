@@ -7,7 +7,7 @@ from .. import __version__
 from ..console import reporting_mistakes, start_logging
 from ..errors import require_detectron2
 
-DISPLAY_THRESHOLD = 0.3
+DISPLAY_THRESHOLD = 0.4
 DATA_HELP = "a data set's folder, or its COCO JSON file"
 MODEL_HELP = "a run folder (its best checkpoint, else its last) or a checkpoint file"
 
