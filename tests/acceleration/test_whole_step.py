@@ -20,7 +20,8 @@ MODELS = {
     "plus": ({}, "fsaf_plus_R_50_FPN_1x"),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-SIZES = [((260, 300), (280, 270)), ((400, 330), (300, 340)), ((270, 500), (300, 420))]
+# Large, because the compiler's CPU code comes in two forms, for sums below and above 4096 terms.
+SIZES = [((540, 530), (500, 520)), ((570, 640), (550, 600)), ((630, 540), (610, 530))]
 
 
 @pytest.fixture(autouse=True)
