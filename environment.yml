@@ -16,6 +16,7 @@ dependencies:
       - safetensors
       - pytest
       - hypothesis
+      - timm # the tests compare backbones with its own
       - ruff
       - mypy
       - types-PyYAML

@@ -65,7 +65,7 @@ def _build(contender: str, workload: Workload) -> tuple[CfgNode, Any]:
     torch.manual_seed(0)
     model = build_model(cfg)
     DetectionCheckpointer(model).load(workload.weights)
-    model.weights_guard.release()  # An untrained head will do for timing.
+    model.weights_guard.release_if_learning()  # An untrained head will do for timing.
     if contender in (RETINANET, RETINANET_AMP):
         weights = {k: v for k, v in model.state_dict().items() if not k.startswith("fsaf_head.")}
         cfg.MODEL.META_ARCHITECTURE = "RetinaNet"

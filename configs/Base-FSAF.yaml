@@ -37,3 +37,7 @@ SOLVER:
   STEPS: [60000, 80000]
   MAX_ITER: 90000
   MAX_GRAD_NORM: 10.0
+TEST:
+  AUG: # with TEST.AUG.ENABLED, each size and its mirror image
+    MIN_SIZES: [400, 500, 600, 700, 900, 1000, 1100, 1200]
+    MAX_SIZE: 2000

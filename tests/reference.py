@@ -48,6 +48,7 @@ class Reference:
     cls_loss: str = "focal"
     box_loss: str = "iou"
     box_loss_weight: float = 1.0
+    centerness: bool = False  # its logit is the sum of the cell's offsets
 
     def cells(self, level):
         return product(range(self.sizes[level][0]), range(self.sizes[level][1]))
@@ -98,6 +99,19 @@ class Reference:
         union = area(a) + area(b) - overlap(a, b)
         return self.box_loss_weight * (1 - (iou(a, b) - (hull - union) / hull))
 
+    def centerness_loss(self, box, offsets, level, i, j):
+        x, y = (j + 0.5) * self.strides[level], (i + 0.5) * self.strides[level]
+        across, down = sorted([x - box[0], box[2] - x]), sorted([y - box[1], box[3] - y])
+        inside = across[0] > 0 and down[0] > 0
+        target = math.sqrt(across[0] / across[1] * down[0] / down[1]) if inside else 0
+        p = sigmoid(sum(offsets[level][i][j]))
+        return -target * math.log(p) - (1 - target) * math.log(1 - p)
+
+    def score(self, logit, offsets):
+        if self.centerness:
+            return math.sqrt(sigmoid(logit) * sigmoid(sum(offsets)))
+        return sigmoid(logit)
+
     def costs(self, box, label, logits, offsets):
         costs = []
         for level, cells in enumerate(self.effective(box)):
@@ -131,8 +145,8 @@ class Reference:
         return positives, ignored - {(*cell, label) for cell, (_, label) in positives.items()}
 
     def losses(self, batch):
-        """Both losses for [(objects, logits, offsets) of each image]."""
-        cls_sum = box_sum = count = 0
+        """The losses for [(objects, logits, offsets) of each image]."""
+        cls_sum = box_sum = centerness_sum = count = 0
         for objects, logits, offsets in batch:
             levels = [self.level(box, label, logits, offsets) for box, label in objects]
             positives, ignored = self.targets(objects, levels)
@@ -143,6 +157,7 @@ class Reference:
                     predicted = self.predicted_box(offsets, level, i, j)
                     if box:
                         box_sum += self.regression(predicted, box)
+                        centerness_sum += self.centerness_loss(box, offsets, level, i, j)
                     for k, logit in enumerate(logits[level][i][j]):
                         if (level, i, j, k) in ignored:
                             continue
@@ -152,13 +167,18 @@ class Reference:
                             cls_sum += self.quality_focal(
                                 logit, iou(predicted, box) if k == label else 0
                             )
-        return [self.loss_weight * total / max(count, 1) for total in (cls_sum, box_sum)]
+        totals = [cls_sum, box_sum, *([centerness_sum] if self.centerness else [])]
+        return [self.loss_weight * total / max(count, 1) for total in totals]
 
     def candidates(self, logits, offsets, threshold, per_level):
         found = []
         for level in range(len(self.strides)):
             pairs = [
-                (sigmoid(logit), k, self.predicted_box(offsets, level, i, j))
+                (
+                    self.score(logit, offsets[level][i][j]),
+                    k,
+                    self.predicted_box(offsets, level, i, j),
+                )
                 for i, j in self.cells(level)
                 for k, logit in enumerate(logits[level][i][j])
             ]

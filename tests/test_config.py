@@ -1,14 +1,18 @@
+import math
 import subprocess
 import sys
 
 import pytest
+import torch
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
+from detectron2.utils.events import EventStorage
 
 import fsaf
 from fsaf import UserError
 from fsaf.config import load_config, shipped_configs
-from helpers import random_batch
+from fsaf.engine.step import Step
+from helpers import ROOT, random_batch
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -18,9 +22,43 @@ def test_each_shipped_config_builds_learns_and_predicts_in_detectron2s_way(name)
     cfg.merge_from_file(str(shipped_configs()[name]), allow_unsafe=False)
     assert cfg == load_config(name)
     model = build_model(cfg)
-    sum(model(random_batch(0)).values()).backward()
-    assert model.fsaf_head.cls_logits.weight.grad.abs().sum() > 0
-    assert model.eval()(random_batch(0))[1]["instances"].image_size == (140, 100)
+    # Without trained statistics, a hundred layers of frozen BatchNorm would overflow.
+    for key, value in model.state_dict().items():
+        if key.endswith("conv3.norm.weight"):
+            value.fill_(0.1)
+    batch, before = (
+        random_batch(0, sizes=((60, 64), (64, 50))),
+        model.head.cls_subnet[0].weight.clone(),
+    )
+    with EventStorage():  # for FCOS
+        losses = Step(model, [], fsaf.Trainer.build_optimizer(cfg, model))(batch)
+    assert all(0 < loss < math.inf for loss in losses.values())
+    assert not torch.equal(model.head.cls_subnet[0].weight, before)
+    assert model.eval()(batch)[1]["instances"].image_size == (64, 50)
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_configs_name_tells_what_it_is_and_the_docs_list_it(name):
+    cfg = load_config(name)
+    head, resnet = cfg.MODEL.FSAF, cfg.MODEL.RESNETS
+    assert f"`{name}`" in "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    if "_FPN_" not in name or "plus" in name:
+        return
+    assert cfg.DATASETS.TRAIN + cfg.DATASETS.TEST == ("coco_2017_train", "coco_2017_val")
+    assert (
+        "anchor_free" not in name,
+        "retinanet" not in name,
+    ) == (head.ANCHOR_BASED, head.ANCHOR_FREE)
+    assert (1 if "anchor_free" in name else 0.5) == head.LOSS_WEIGHT
+    assert ("heuristic" if "heuristic" in name else "online") == head.SELECTION
+    assert (
+        101 if "101" in name else 50,
+        64 if "X_" in name else 1,
+    ) == (resnet.DEPTH, resnet.NUM_GROUPS)
+    long = (135000, (90000, 120000), 640)
+    schedule = (cfg.SOLVER.MAX_ITER, cfg.SOLVER.STEPS, min(cfg.INPUT.MIN_SIZE_TRAIN))
+    assert schedule == (long if "1.5x" in name else (90000, (60000, 80000), 800))
+    assert ("multiscale" in name) == cfg.TEST.AUG.ENABLED
 
 
 def test_the_papers_config():

@@ -85,6 +85,7 @@ def test_captured_training_equals_eager(device, name):
     expected = [without_graphs(plain, batch) for batch in batches]
     torch.testing.assert_close([fast(batch) for batch in batches], expected, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-3, atol=1e-5)
+    assert torch.equal(*(model.fsaf_head.tally for model in models))
     assert recorded(fast._graphs) == 2
 
 

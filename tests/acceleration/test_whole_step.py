@@ -13,8 +13,12 @@ from helpers import assert_same_detections, gradients, lively, random_batch, tin
 
 MODELS = {
     "paper": ({}, "fsaf_R_50_FPN_1x"),
-    "heuristic, half precision": (
-        {"MODEL.FSAF.SELECTION": "heuristic", "MODEL.FSAF.PRECISION": "bfloat16"},
+    "heuristic, centre-ness, half precision": (
+        {
+            "MODEL.FSAF.SELECTION": "heuristic",
+            "MODEL.FSAF.PRECISION": "bfloat16",
+            "MODEL.FSAF.CENTERNESS": True,
+        },
         "fsaf_R_50_FPN_1x",
     ),
     "plus": ({}, "fsaf_plus_R_50_FPN_1x"),
@@ -77,6 +81,7 @@ def test_one_compilation_serves_all_sizes_and_trains_as_eager_code_does(device):
         expected, losses = (step(random_batch(seed, (count, 3), sizes)) for step in steps)
         torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(*(step.model.state_dict() for step in steps), rtol=1e-3, atol=1e-5)
+    assert torch.equal(*(step.model.fsaf_head.tally for step in steps))
     assert counter.frame_count == 1
 
 

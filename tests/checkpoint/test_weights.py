@@ -1,48 +1,57 @@
 import os
 
 import pytest
+import timm
 import torch
-import torchvision
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.modeling import build_model
 from safetensors.torch import save_file
+from torchvision.transforms.functional import normalize
 
 from fsaf import UserError
 from fsaf.checkpoint import Checkpointer, read_checkpoint
-from fsaf.config import load_config
+from fsaf.config import load_config, shipped_configs
 from helpers import tiny_config, tiny_model
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves a torchvision ResNet with random statistics in place of any repository."""
+    """Serves one of timm's models, with random weights, in place of any repository."""
     monkeypatch.setenv("FVCORE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(
         "huggingface_hub.hf_hub_download", lambda *_: tmp_path / "model.safetensors"
     )
 
-    def serve(depth):
+    def serve(name):
         torch.manual_seed(0)
-        resnet = getattr(torchvision.models, f"resnet{depth}")()
-        resnet(torch.randn(2, 3, 64, 64))
+        resnet = timm.create_model(name, zero_init_last=False)
+        for module in resnet.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1
+                torch.nn.init.uniform_(module.weight, 0.1, 0.5)
+        resnet(torch.randn(2, 3, 96, 96))
         save_file(resnet.state_dict(), tmp_path / "model.safetensors")
         return resnet.eval()
 
     return serve
 
 
-@pytest.mark.parametrize(
-    ("name", "depth"), [("fsaf_R_50_FPN_1x", 50), ("fsaf_plus_R_18_small", 18)]
-)
+ONE_CONFIG_PER_BACKBONE = {load_config(name).MODEL.WEIGHTS: name for name in shipped_configs()}
+
+
+@pytest.mark.parametrize("weights", sorted(set(ONE_CONFIG_PER_BACKBONE) - {""}))
 @torch.no_grad()
-def test_hub_weights_give_torchvisions_features_under_detectron2s_loader(hub, name, depth):
-    resnet, cfg = hub(depth), load_config(name, ["MODEL.DEVICE", "cpu"])
+def test_each_backbone_gives_timms_features_under_detectron2s_loader(hub, weights):
+    name = weights.removeprefix("hf://timm/")
+    assert name in timm.list_pretrained()
+    resnet, cfg = hub(name), load_config(ONE_CONFIG_PER_BACKBONE[weights], ["MODEL.DEVICE", "cpu"])
     model = build_model(cfg).eval()
-    DetectionCheckpointer(model).load(cfg.MODEL.WEIGHTS)
-    rgb = torch.rand(1, 3, 64, 96)
-    normalized = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(rgb)
-    expected = torch.nn.Sequential(*list(resnet.children())[:-2])(normalized)
+    DetectionCheckpointer(model).load(weights)
+    rgb, statistics = torch.rand(1, 3, 64, 96), resnet.pretrained_cfg
+    expected = resnet.forward_features(normalize(rgb, statistics["mean"], statistics["std"]))
+    assert cfg.INPUT.FORMAT == "RGB"
     found = model.backbone.bottom_up((rgb * 255 - model.pixel_mean) / model.pixel_std)["res5"]
+    assert expected.std() > 0.1
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
@@ -57,7 +66,7 @@ def test_hub_weights_give_torchvisions_features_under_detectron2s_loader(hub, na
     ],
 )
 def test_weights_that_do_not_fit_the_config_are_refused(hub, depth, overrides, message):
-    hub(depth)
+    hub(f"resnet{depth}")
     cfg = load_config("fsaf_plus_R_18_small", overrides)
     with pytest.raises(UserError, match=message):
         Checkpointer(build_model(cfg), cfg).load(cfg.MODEL.WEIGHTS)

@@ -4,9 +4,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 
 import pytest
 import torch
+from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from PIL import Image
 
 from fsaf.cli import main
@@ -77,13 +79,80 @@ def test_predict_finishes_the_rest_and_overwrites_no_input(run, scenes, tmp_path
     assert (tmp_path / "drawn/b.jpg").read_bytes() == before
 
 
+def test_predict_can_show_each_detections_level_and_branch(run, scenes, tmp_path):
+    for option in ([], ["--show-levels"]):
+        fsaf("predict", run, scenes / "val/0001.png", "--threshold", 0.05, *option)
+    plain, shown = (
+        load(tmp_path / f"runs/{n}/predictions.json")[0]["detections"]
+        for n in ("predict", "predict-2")
+    )
+    assert {detection.pop("branch") for detection in shown} == {"anchor-free"}
+    assert {"P2"} < {detection.pop("level") for detection in shown} <= {"P2", "P3", "P4", "P5"}
+    assert shown == plain
+    assert len({file.read_bytes() for file in tmp_path.glob("runs/*/drawn/*")}) == 2
+
+
+def test_explain_draws_positive_and_ignored_cells(run, scenes, tmp_path):
+    fsaf("explain", run, scenes, "--picture", "0002.png", "MODEL.FSAF.IGNORE_SCALE", 0.9)
+    fsaf("explain", run, scenes, "--picture", "0002.png")
+    pictures = [Image.open(file) for file in tmp_path.glob("runs/*/0002-1-levels.png")]
+    assert len({picture.tobytes() for picture in pictures}) == 2
+
+
+def test_eval_with_multi_scale_testing(run, scenes, tmp_path):
+    one_plain_view = ["TEST.AUG.MIN_SIZES", 128, "TEST.AUG.FLIP", False]
+    fsaf("eval", run, scenes, "TEST.AUG.ENABLED", True, *one_plain_view)
+    fsaf("eval", run, scenes, "TEST.AUG.ENABLED", True)
+    same, other = (
+        load(tmp_path / f"runs/{n}/results.json")["bbox"]["AP"] for n in ("eval", "eval-2")
+    )
+    assert same == pytest.approx(load(run / "results.json")["bbox"]["AP"], abs=0.2)
+    assert other != same
+
+
+def test_train_net_on_built_in_coco_and_results_for_its_server(scenes, tmp_path):
+    categories = [{"id": c["id"], "name": c["name"]} for c in COCO_CATEGORIES if c["isthing"]]
+    coco = tmp_path / "datasets/coco"
+    (coco / "annotations").mkdir(parents=True)
+    for split, file in (
+        ("train", "instances_train"),
+        ("val", "instances_val"),
+        ("test", "image_info_test-dev"),
+    ):
+        shutil.copytree(scenes / "val", coco / f"{split}2017")
+        content = load(scenes / "val.json") | {"categories": categories}
+        if split == "test":
+            del content["annotations"]
+        (coco / f"annotations/{file}2017.json").write_text(json.dumps(content))
+    settings = as_list(
+        TINY | {"MODEL.RETINANET.NUM_CLASSES": 80, "MODEL.RETINANET.SCORE_THRESH_TEST": 0.0}
+    )
+    assert train_net(*settings).returncode == 0
+    assert "AP-person" in load(tmp_path / "output/results.json")["bbox"]
+
+    weights = ["MODEL.WEIGHTS", "output/model_final.pth", "OUTPUT_DIR", "dev"]
+    scales = ["TEST.AUG.ENABLED", True, "TEST.AUG.MIN_SIZES", "96,128"]
+    result = train_net(
+        "--eval-only", *settings, *weights, *scales, "DATASETS.TEST", "coco_2017_test-dev"
+    )
+    assert "dev/inference/coco_instances_results.json" in result.stdout
+    found = load(tmp_path / "dev/inference/coco_instances_results.json")
+    assert {frozenset(x) for x in found} == {
+        frozenset(["image_id", "category_id", "bbox", "score"])
+    }
+    assert Counter(x["image_id"] for x in found) == dict.fromkeys(range(1, 7), 100)
+    assert {x["category_id"] for x in found} <= {category["id"] for category in categories}
+    assert max(x["category_id"] for x in found) > 80  # COCO's own ids, not 0 to 79
+    assert all(x + w <= 128.01 and y + h <= 128.01 for x, y, w, h in (d["bbox"] for d in found))
+
+
 def test_train_by_epochs_and_resume_with_the_runs_own_config(scenes, tmp_path, capsys):
     fsaf("train", scenes, "--config", "fsaf_demo", "--epochs", 1, "SOLVER.IMS_PER_BATCH", 32)
     assert "Training for 2 steps of 32" in capsys.readouterr().out
     fsaf("train", scenes, "--output", "runs/" + scenes.name, "--resume", "--epochs", 2)
     printed = capsys.readouterr().out
     assert "after step 2" in printed
-    assert len(printed.splitlines()) < 10
+    assert len(printed.splitlines()) < 12
     assert torch.load(tmp_path / "runs" / scenes.name / "model_final.pth")["iteration"] == 3
 
 
@@ -99,7 +168,7 @@ def test_train_on_one_file_says_that_it_measures_nothing(scenes, tmp_path, capsy
     [
         ("train gone", "gone does not exist"),
         ("train .", "holds no COCO JSON"),
-        ("train {data} --config fsaf_R_51", "none of .*fsaf_R_50_FPN_1x"),
+        ("train {data} --config fsaf_R_51", "no shipped config, such as .*fsaf_R_50_FPN_1x"),
         ("train {data} --output {run}", "already holds a run"),
         ("train {data} --resume", "--resume needs --output"),
         ("train {data} --num-gpus 99", "--num-gpus is 99"),
@@ -111,6 +180,8 @@ def test_train_on_one_file_says_that_it_measures_nothing(scenes, tmp_path, capsy
         ("eval {run}/config.yaml {data}", "not a checkpoint"),
         ("predict {run} gone.jpg", "gone.jpg does not exist"),
         ("predict {run} .", "holds no pictures"),
+        ("explain {run} {data} --picture gone.png", "lists no picture gone.png"),
+        ("explain {run} {data} --object 99", "--object is 99"),
         ("demo --output {run}", "not empty"),
     ],
 )

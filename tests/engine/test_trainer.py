@@ -76,10 +76,13 @@ def test_the_best_weights_are_kept_also_across_a_resume(on_scenes, monkeypatch):
     assert (best["AP"], best["iteration"]) == (30, 3)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon_head"])
-def test_a_resumed_run_ends_as_an_unbroken_one(on_scenes, tmp_path, optimizer):
+@pytest.mark.parametrize(
+    ("optimizer", "model"), [("sgd", "FSAF"), ("adamw", "FCOS"), ("muon_head", "FSAF")]
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(on_scenes, tmp_path, optimizer, model):
     settings = on_scenes | {
         "SOLVER.OPTIMIZER": optimizer,
+        "MODEL.META_ARCHITECTURE": model,
         "SOLVER.MAX_ITER": 9,
         "SOLVER.CHECKPOINT_PERIOD": 2,
     }
@@ -166,7 +169,6 @@ def test_m6_each_trainer_key_changes_the_weights(on_scenes, tmp_path, settings):
         {"SOLVER.OPTIMIZER": "adam"},
         {"SOLVER.AMP.ENABLED": True},
         {"SOLVER.IMS_PER_BATCH": 0},
-        {"TEST.AUG.ENABLED": True},
         {"DATASETS.TRAIN": ()},
     ],
     ids=str,

@@ -64,3 +64,17 @@ def test_edited_labels_count_in_the_same_folder(own_scenes, scenes, tmp_path):
 
 def test_no_detections_score_zero(scenes, tmp_path):
     assert score(scenes / "val.json", tmp_path, lambda label: False)["AP"] == 0
+
+
+def test_ap_by_aspect_ratio(own_scenes, tmp_path):
+    shapes = {1: [39, 20], 2: [20, 40], 3: [60, 20], 4: [10, 40]}  # square, long, long, thin
+
+    def one_of_each(content):
+        content["annotations"] = [
+            {"image_id": 1, "category_id": k, "bbox": [5, 5, *size]} for k, size in shapes.items()
+        ]
+
+    file = edit_json(own_scenes / "val.json", own_scenes / "val.json", one_of_each)
+    for found, expected in (("disc", [100, 0, 0]), ("block", [0, 50, 0]), ("rod", [0, 0, 100])):
+        scores = score(file, tmp_path, found.__eq__)
+        assert [round(scores[key]) for key in ("APsquare", "APlong", "APthin")] == expected

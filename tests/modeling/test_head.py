@@ -36,6 +36,9 @@ class Case:
         self.reference = Reference(sizes, strides, **options)
         self.head = fsaf.FSAFHead(in_channels=1, num_classes=classes, strides=strides, **options)
         self.head.cls_logits = self.head.box_offsets = nn.Identity()
+        if self.head.centerness is not None:  # the sum of the cell's four offsets
+            self.head.centerness = nn.Conv2d(4, 1, 1, bias=False)
+            nn.init.ones_(self.head.centerness.weight)
         generator = torch.Generator().manual_seed(seed or 0)
 
         def outputs(channels, mean, spread):
@@ -57,7 +60,7 @@ class Case:
 
     def run(self):
         self.predictions = self.head(self.logits, self.offsets)
-        self.levels = self.head.select_levels(self.predictions, self.objects)
+        self.levels = self.head.select_levels(self.predictions, self.objects).levels
         self.targets = self.head.build_targets(self.predictions.cells, self.objects, self.levels)
         self.losses = self.head.losses(self.predictions, self.targets)
         return self
@@ -146,7 +149,9 @@ def labelled_boxes(draw):
     return tuple(float(step * x) for x in (x0, y0, x1, y1)), draw(st.integers(0, 2))
 
 
-@pytest.mark.parametrize("options", [{}, {"selection": "heuristic"}, PLUS, UNUSUAL], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"selection": "heuristic"}, PLUS, UNUSUAL, {"centerness": True}], ids=str
+)
 @given(
     st.lists(st.lists(labelled_boxes(), max_size=5), min_size=1, max_size=2), st.integers(0, 999)
 )
@@ -258,10 +263,12 @@ def test_m4_boxes_between_cell_centres_train_on_the_finest_level(box, selection)
     assert (case.targets.classes == 1).any()
 
 
-@given(st.integers(0, 999), st.sampled_from([3, 20, 1000]), st.sampled_from([2, 100]))
-def test_detections_equal_the_reference(seed, per_level, limit):
-    case = Case([[]], (64, 96), 3, seed).run()
-    boxes, scores, classes = (
+@given(
+    st.booleans(), st.integers(0, 999), st.sampled_from([3, 20, 1000]), st.sampled_from([2, 100])
+)
+def test_detections_equal_the_reference(centerness, seed, per_level, limit):
+    case = Case([[]], (64, 96), 3, seed, centerness=centerness).run()
+    boxes, scores, classes, *_ = (
         x[0] for x in merge(case.head.candidates(case.predictions, per_level))
     )
     count = int((scores > 0.3).sum())
@@ -277,6 +284,16 @@ def test_nms_looks_further_when_the_best_boxes_suppress_each_other():
     assert kept.tolist() == [0, 500]
 
 
+def test_nms_keeps_classes_apart_at_negative_coordinates_and_high_class_numbers():
+    boxes = torch.tensor([[-900.0, -900, 10, 10]] * 2)
+    assert suppress(boxes, torch.tensor([0.9, 0.8]), torch.tensor([0, 1]), 0.5, 9).tolist() == [
+        0,
+        1,
+    ]
+    boxes = torch.tensor([[0, 0, 1, 1], [0.3, 0, 1.3, 1], [0, 0, 9000, 9000]])  # IoU 0.54
+    assert suppress(boxes, torch.ones(3), torch.full((3,), 1200), 0.5, 9).tolist() == [0, 2]
+
+
 def test_initial_weights():
     torch.manual_seed(0)
     head = fsaf.FSAFHead(in_channels=256, num_classes=80, strides=STRIDES)
@@ -284,3 +301,44 @@ def test_initial_weights():
     assert head.box_offsets.bias.tolist() == pytest.approx([0.1] * 4)
     for conv in (head.cls_logits, head.box_offsets):
         assert conv.weight.std().item() == pytest.approx(0.01, rel=0.05)
+
+
+@given(st.lists(st.lists(labelled_boxes(), max_size=5), min_size=2, max_size=2), st.integers(0, 99))
+def test_the_tally_counts_levels_and_agreement_with_the_heuristic(images, seed):
+    case, by_size = (Case(images, (96, 160), 3, seed, selection=s) for s in ("online", "heuristic"))
+    predictions = case.head(case.logits, case.offsets)
+    for learning in (True, False, True):
+        with torch.set_grad_enabled(learning):
+            case.head.compute_losses(predictions, case.objects)
+    pairs = [
+        [c.reference.level(box, label, *case.plain(n)) for c in (case, by_size)]
+        for n, objects in enumerate(images)
+        for box, label in objects
+    ]
+    counts = [sum(a == level for a, _ in pairs) for level in range(5)]
+    assert case.head.tally.tolist() == [2 * n for n in (*counts, sum(a == b for a, b in pairs))]
+
+
+def test_a_rule_of_ones_own_still_gets_only_levels_with_cells():
+    def coarsest(choice):
+        return -torch.arange(5.0).expand(*choice.objects.classes.shape, 5)
+
+    def never(choice):
+        return coarsest(choice) * 0 + math.inf
+
+    fsaf.SELECTION_REGISTRY.register(coarsest), fsaf.SELECTION_REGISTRY.register(never)
+    # The second box holds a cell's centre on P4 only, the third on P3 and P5.
+    objects = [[((21, 30, 91, 70), 0), ((22, 22, 26, 26), 0), ((43, 43, 53, 53), 0)]]
+    assert Case(objects, selection="coarsest").run().levels.tolist() == [[4, 1, 2]]
+    assert Case(objects, selection="never").run().levels[0, :2].tolist() == [0, 1]
+
+
+def test_detect_names_each_detections_level_and_clips_its_box():
+    case = Case([[]])
+    with torch.no_grad():
+        for logits in case.logits:
+            logits.fill_(-9)
+        case.logits[2][0, 1, 0, 3] = 0
+    (found,) = case.head.detect(case.head(case.logits, case.offsets), [(100, 120)])
+    assert found.pred_boxes.tensor.tolist() == [[48, 0, 120, 80]]
+    assert (found.scores, found.pred_classes, found.pred_levels) == (0.5, 1, 5)

@@ -50,7 +50,7 @@ def test_both_branches_go_through_one_nms():
     for branch in ("anchor-based", "anchor-free"):
         alone = tiny_model(keep_all | BRANCHES[branch]).eval()
         alone.load_state_dict(both.state_dict(), strict=False)
-        boxes, scores, classes = (x[0].tolist() for x in alone.find_candidates(images, 30))
+        boxes, scores, classes, *_ = (x[0].tolist() for x in alone.find_candidates(images, 30))
         candidates.append([x for x in zip(scores, classes, boxes, strict=True) if x[0] > 0.05])
     joint = nms(candidates[0] + candidates[1], 0.1, 10_000)
     assert all(any(x in found for x in joint) for found in candidates)
@@ -98,7 +98,9 @@ def test_m5_a_huge_box_in_half_precision_stays_close_to_float32(selection):
         levels = []
         for model in (full, half):
             images, objects = model.training_batch(batch)
-            levels.append(model.fsaf_head.select_levels(model.predict_densely(images)[1], objects))
+            levels.append(
+                model.fsaf_head.select_levels(model.predict_densely(images)[1], objects).levels
+            )
         assert levels[0] == levels[1]
 
 
@@ -127,6 +129,7 @@ OTHER_VALUES = {
     "MODEL.FSAF.BOX_LOSS": "giou",
     "MODEL.FSAF.BOX_LOSS_WEIGHT": 2.0,
     "MODEL.FSAF.BOX_BIAS": 1.0,
+    "MODEL.FSAF.CENTERNESS": True,
     "MODEL.FSAF.PRECISION": "bfloat16",
     "MODEL.RETINANET.BBOX_REG_LOSS_TYPE": "giou",
     "MODEL.RETINANET.BBOX_REG_WEIGHTS": (2.0, 2.0, 2.0, 2.0),
@@ -240,6 +243,17 @@ def test_after_a_load_that_did_not_fit_it_predicts_only_once_trained(source, tmp
             detect(guarded)
     model.train()(random_batch(0))
     assert len(detect(model)) == 0
+
+
+@pytest.mark.parametrize(
+    ("layer", "anchor_free"), [("head.cls_score", False), ("fsaf_head.cls_logits", True)]
+)
+def test_a_detection_tells_its_branch_and_level(layer, anchor_free):
+    model = tiny_model({"MODEL.RETINANET.NMS_THRESH_TEST": 1.0, "TEST.DETECTIONS_PER_IMAGE": 999})
+    model.state_dict()[f"{layer}.bias"][0] = 3  # one output, at every cell
+    found = model.eval()([entry([])])[0]["instances"]
+    assert found.pred_anchor_free.unique().tolist() == [anchor_free]
+    assert found.pred_levels.bincount().tolist() == [0, 0, 0, 256, 64, 16, 4, 1]
 
 
 def test_a_copy_is_a_model_of_its_own():

@@ -13,13 +13,24 @@ if TYPE_CHECKING:
     from .data import register_dataset
     from .engine import Trainer
     from .inference import Predictor
-    from .modeling import FSAFHead
+    from .modeling import SELECTION_REGISTRY, FSAFHead, Objects
 
 __version__ = "0.1.0"
-__all__ = ["FSAFHead", "Predictor", "Trainer", "UserError", "add_fsaf_config", "register_dataset"]
+__all__ = [
+    "SELECTION_REGISTRY",
+    "FSAFHead",
+    "Objects",
+    "Predictor",
+    "Trainer",
+    "UserError",
+    "add_fsaf_config",
+    "register_dataset",
+]
 
 _HOMES = {
+    "SELECTION_REGISTRY": "modeling",
     "FSAFHead": "modeling",
+    "Objects": "modeling",
     "Predictor": "inference",
     "Trainer": "engine",
     "register_dataset": "data",
@@ -27,7 +38,7 @@ _HOMES = {
 
 
 def add_fsaf_config(cfg: CfgNode) -> None:
-    """Add FSAF's keys to `cfg`, and teach Detectron2 the META_ARCH "FSAF" and `hf://` weights."""
+    """Add FSAF's keys to `cfg`, and teach Detectron2 our META_ARCHs and `hf://` weights."""
     for part in ("modeling", "checkpoint"):
         _load(part)
     _load("config").add_keys(cfg)

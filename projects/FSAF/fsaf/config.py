@@ -46,6 +46,7 @@ def add_keys(cfg: CfgNode) -> None:
     fsaf.BOX_LOSS = "iou"
     fsaf.BOX_LOSS_WEIGHT = 1.0
     fsaf.BOX_BIAS = 0.1
+    fsaf.CENTERNESS = False
     fsaf.PRECISION = "auto"
     fsaf.COMPILE = "auto"
     fsaf.CLASS_NAMES = []  # filled in from the training data
@@ -64,7 +65,7 @@ def default_config() -> CfgNode:
 
 
 def shipped_configs() -> dict[str, Path]:
-    return {file.stem: file for file in sorted(SHIPPED_CONFIGS.rglob("fsaf_*.yaml"))}
+    return {file.stem: file for file in sorted(SHIPPED_CONFIGS.rglob("[!B]*.yaml"))}  # no Base-
 
 
 def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
@@ -74,7 +75,8 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
     if not file.is_file():
         name = str(name_or_file).removesuffix(".yaml")
         if name not in shipped:
-            raise UserError(f"{name_or_file} is no file, and none of {', '.join(shipped)}.")
+            close = ", ".join(difflib.get_close_matches(Path(name).name, shipped, cutoff=0))
+            raise UserError(f"{name_or_file} is no file and no shipped config, such as {close}.")
         file = shipped[name]
     cfg = default_config()
     try:
@@ -106,11 +108,16 @@ def parse_config(text: str, source: Path) -> CfgNode:
     return cfg
 
 
-def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
+def as_settings(overrides: Sequence[Any]) -> dict[str, Any]:
+    """KEY VALUE KEY VALUE ... as a dict."""
     if len(overrides) % 2:
         given = " ".join(map(str, overrides))
         raise UserError(f"Settings come in pairs, KEY VALUE, but one is short in: {given}")
-    settings = dict(zip(overrides[::2], overrides[1::2], strict=True))
+    return dict(zip(overrides[::2], overrides[1::2], strict=True))
+
+
+def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
+    settings = as_settings(overrides)
     # A run ends at the earlier of these two, so whichever is asked for lifts the other.
     if "SOLVER.MAX_ITER" in settings:
         settings = {"SOLVER.EPOCHS": 0} | settings

@@ -53,6 +53,16 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="T",
         help="the lowest score to report (default: %(default)s)",
     )
+    predict.add_argument(
+        "--show-levels", action="store_true", help="label each detection with its level and branch"
+    )
+
+    explain = command("explain", "Draw one labelled object's cells and cost on each level.")
+    explain.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    explain.add_argument("data", metavar="DATA", help=DATA_HELP)
+    explain.add_argument("--picture", metavar="NAME", help="default: the first that has a box")
+    explain.add_argument("--object", type=_count, default=1, metavar="N", help="its Nth box")
+    settings(explain)
     return parser
 
 

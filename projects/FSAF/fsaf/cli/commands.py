@@ -4,17 +4,24 @@ import shlex
 from argparse import Namespace
 from itertools import count
 from pathlib import Path
+from typing import Any
+
+from detectron2.data import DatasetCatalog
 
 from .. import engine
 from ..acceleration import reuse_freed_memory
 from ..checkpoint import find_checkpoint, last_checkpoint, stored_config
-from ..config import apply_overrides, default_device, load_config
+from ..config import apply_overrides, as_settings, default_device, load_config
 from ..console import logger
-from ..data import find_splits
+from ..data import find_splits, registered_name
 from ..data.layout import SPLIT_WORDS, find_split
+from ..data.mapper import Mapper
 from ..data.scenes import write_scenes
 from ..errors import UserError
 from ..inference import Predictor, find_pictures, predict_files
+from ..modeling import FSAF
+from ..modeling.settings import check_model_settings
+from ..report import plot_regions
 from . import DISPLAY_THRESHOLD
 
 DEFAULT_CONFIGS = {"cpu": "fsaf_plus_R_18_small", "cuda": "fsaf_plus_R_50_FPN_1x"}
@@ -25,7 +32,7 @@ DEMO_DRAWN = 8
 
 
 def train(args: Namespace) -> None:
-    output = args.output or _override(args, "OUTPUT_DIR")
+    output = args.output or as_settings(args.rest).get("OUTPUT_DIR")
     if args.resume and not output:
         raise UserError("--resume needs --output, the folder of the run to continue.")
     splits = find_splits(args.data)
@@ -36,7 +43,7 @@ def train(args: Namespace) -> None:
             logger.info("A resumed run keeps its own config, so --config has no effect.")
         cfg = stored_config(last)
     else:
-        device = (_override(args, "MODEL.DEVICE") or default_device()).partition(":")[0]
+        device = as_settings(args.rest).get("MODEL.DEVICE", default_device()).partition(":")[0]
         cfg = load_config(args.config or DEFAULT_CONFIGS.get(device, DEFAULT_CONFIGS["cpu"]))
         if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == PICTURES_IN_1X:
             cfg.SOLVER.EPOCHS = cfg.SOLVER.EPOCHS or DEFAULT_EPOCHS
@@ -58,7 +65,9 @@ def evaluate(args: Namespace) -> None:
         raise UserError(f"{args.data} has no {args.split} split, only {' and '.join(splits)}.")
     cfg.DATASETS.TEST = (str(find_split(args.data, split)),)
     apply_overrides(cfg, args.rest)
-    cfg.OUTPUT_DIR = str(_output_folder(args.output or _override(args, "OUTPUT_DIR"), "eval"))
+    cfg.OUTPUT_DIR = str(
+        _output_folder(args.output or as_settings(args.rest).get("OUTPUT_DIR"), "eval")
+    )
     logger.info(f"Evaluating {cfg.MODEL.WEIGHTS} on {', '.join(cfg.DATASETS.TEST)}.")
     reuse_freed_memory()
     engine.evaluate(cfg)
@@ -67,12 +76,44 @@ def evaluate(args: Namespace) -> None:
 def predict(args: Namespace) -> None:
     pictures = find_pictures(args.rest)
     predictor = Predictor(args.model, args.threshold)
+    if args.show_levels and not isinstance(predictor.model, FSAF):
+        raise UserError(f"--show-levels needs an FSAF model, and {args.model} is none.")
     reuse_freed_memory()
-    predict_files(predictor, pictures, _output_folder(args.output, "predict"))
+    predict_files(predictor, pictures, _output_folder(args.output, "predict"), args.show_levels)
+
+
+def explain(args: Namespace) -> None:
+    predictor = Predictor(args.model, settings=as_settings(args.rest))
+    cfg = predictor.cfg
+    if not getattr(predictor.model, "fsaf_head", None):
+        raise UserError(f"{args.model} has no anchor-free branch of FSAF, so it selects no levels.")
+    check_model_settings(cfg)  # Unlike prediction, this needs the model's own selection rule.
+    entry = Mapper(cfg, training=False).with_objects(_record(args, predictor.class_names))
+    name, boxes = Path(entry["file_name"]).name, len(entry["instances"])
+    if args.object > boxes:
+        raise UserError(f"--object is {args.object}, but {name} has {boxes} boxes.")
+    entry["instances"] = entry["instances"][args.object - 1]
+    label = predictor.class_names[entry["instances"].gt_classes.item()]
+    pixels = entry["image"].permute(1, 2, 0).numpy()
+    rgb = pixels if cfg.INPUT.FORMAT == "RGB" else pixels[..., ::-1]
+    title = f"Object {args.object} of {name} ({label}) trains on the level where its cost is least"
+    file = _output_folder(args.output, "explain") / f"{Path(name).stem}-{args.object}-levels.png"
+    plot_regions(predictor.model, entry, rgb, title, file)
+    logger.info(f"See {file}.")
+
+
+def _record(args: Namespace, class_names: list[str]) -> dict[str, Any]:
+    """The labelled picture that --picture names, from any split."""
+    for split, file in find_splits(args.data).items():
+        for record in DatasetCatalog.get(registered_name(str(file), split, class_names)):
+            name = Path(record["file_name"]).name
+            if name == Path(args.picture).name if args.picture else record["annotations"]:
+                return record
+    raise UserError(f"{args.data} lists no picture {args.picture or 'with a box'}.")
 
 
 def demo(args: Namespace) -> None:
-    folder = _output_folder(args.output or _override(args, "OUTPUT_DIR"), "demo")
+    folder = _output_folder(args.output or as_settings(args.rest).get("OUTPUT_DIR"), "demo")
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Choose another folder, or leave --output out.")
     cfg = load_config("fsaf_demo", args.rest)
@@ -95,10 +136,6 @@ def demo(args: Namespace) -> None:
     )
 
 
-def _override(args: Namespace, key: str) -> str | None:
-    return dict(zip(args.rest[::2], args.rest[1::2], strict=False)).get(key)
-
-
 def _output_folder(chosen: str | None, name: str) -> Path:
     """The folder that the user chose, or a new one under runs/."""
     if chosen:
@@ -107,4 +144,4 @@ def _output_folder(chosen: str | None, name: str) -> Path:
     return next(folder for folder in candidates if not folder.exists())
 
 
-COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict}
+COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict, "explain": explain}

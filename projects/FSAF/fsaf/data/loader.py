@@ -2,11 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, DatasetFromList, build_detection_test_loader
+from detectron2.data import (
+    DatasetCatalog,
+    DatasetFromList,
+    MetadataCatalog,
+    build_detection_test_loader,
+)
 from detectron2.data.build import filter_images_with_only_crowd_annotations, trivial_batch_collator
 from detectron2.data.samplers import (
     GroupedBatchSampler,
@@ -95,8 +101,10 @@ def _records(cfg: CfgNode, entry: str, split: str) -> list[Record]:
     try:
         return DatasetCatalog.get(name)
     except FileNotFoundError as error:
+        pictures = MetadataCatalog.get(name).get("image_root")
         raise UserError(
-            f"The data set {name} needs {error.filename}. Put it there, or set DATASETS.TRAIN and "
-            "DATASETS.TEST to the paths of your own annotation files. Detectron2 looks for its "
-            "built-in data sets in $DETECTRON2_DATASETS, else in ./datasets."
+            f"The data set {name} needs {Path(error.filename).absolute()}"
+            + (f", and its pictures in {Path(pictures).absolute()}" if pictures else "")
+            + ". Put them there, or point $DETECTRON2_DATASETS at the folder that holds coco/, or "
+            "set DATASETS.TRAIN and DATASETS.TEST to the paths of your own annotation files."
         ) from error

@@ -1,7 +1,5 @@
 """From a record to the model's input: read, resize, augment."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from detectron2.config import CfgNode
@@ -13,7 +11,7 @@ from .catalog import Record
 from .pictures import read_picture, to_model_input
 
 
-class _Resize(T.ResizeShortestEdge):
+class Resize(T.ResizeShortestEdge):
     """Keeps at least one pixel of a picture that is very long and thin."""
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
@@ -28,31 +26,51 @@ class Mapper:
 
     def __init__(self, cfg: CfgNode, training: bool) -> None:
         resize, *flips = build_augmentation(cfg, training)
-        resize = _Resize(resize.short_edge_length, resize.max_size, resize.sample_style)
+        resize = Resize(resize.short_edge_length, resize.max_size, resize.sample_style)
         augmentations = [resize, *flips]
         if training and cfg.INPUT.CROP.ENABLED:
             augmentations.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
         self.augmentations = T.AugmentationList(augmentations)
         self.channel_order = cfg.INPUT.FORMAT
         self.training = training
+        # Multi-scale testing makes each of its sizes from the original.
+        self.keeps_size = not training and cfg.TEST.AUG.ENABLED
 
     def __call__(self, record: Record) -> Record:
-        size = (record["height"], record["width"]) if "height" in record else None
-        objects = [a for a in record.get("annotations", []) if not a.get("iscrowd")]
-        entry = self.from_picture(read_picture(record["file_name"], size), objects)
-        return {key: value for key, value in record.items() if key != "annotations"} | entry
+        if self.training:
+            return self.with_objects(record)
+        return _without_annotations(record) | self.from_picture(_picture(record))
 
-    def from_picture(self, bgr: np.ndarray, objects: Sequence[Record] = ()) -> Record:
+    def from_picture(self, bgr: np.ndarray) -> Record:
+        sample = T.AugInput(bgr)
+        if not self.keeps_size:
+            self.augmentations(sample)
+        return self._entry(sample.image, bgr)
+
+    def with_objects(self, record: Record) -> Record:
+        """The input along with its "instances", which leave out crowds."""
+        bgr = _picture(record)
+        objects = [a for a in record.get("annotations", []) if not a.get("iscrowd")]
         boxes = [BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYXY_ABS) for a in objects]
         sample = T.AugInput(bgr, boxes=np.array(boxes, dtype=float).reshape(-1, 4))
         self.augmentations(sample)
-        image = to_model_input(sample.image, self.channel_order)
-        entry = {"image": image, "height": bgr.shape[0], "width": bgr.shape[1]}
-        if self.training:
-            size = sample.image.shape[:2]
-            gt_boxes = Boxes(torch.from_numpy(sample.boxes))
-            gt_boxes.clip(size)
-            classes = torch.tensor([a["category_id"] for a in objects], dtype=torch.int64)
-            instances = Instances(size, gt_boxes=gt_boxes, gt_classes=classes)
-            entry["instances"] = instances[gt_boxes.nonempty(1e-5)]
-        return entry
+        size = sample.image.shape[:2]
+        gt_boxes = Boxes(torch.from_numpy(sample.boxes))
+        gt_boxes.clip(size)
+        classes = torch.tensor([a["category_id"] for a in objects], dtype=torch.int64)
+        instances = Instances(size, gt_boxes=gt_boxes, gt_classes=classes)[gt_boxes.nonempty(1e-5)]
+        entry = self._entry(sample.image, bgr) | {"instances": instances}
+        return _without_annotations(record) | entry
+
+    def _entry(self, resized: np.ndarray, original: np.ndarray) -> Record:
+        image = to_model_input(resized, self.channel_order)
+        return {"image": image, "height": original.shape[0], "width": original.shape[1]}
+
+
+def _picture(record: Record) -> np.ndarray:
+    size = (record["height"], record["width"]) if "height" in record else None
+    return read_picture(record["file_name"], size)
+
+
+def _without_annotations(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key != "annotations"}

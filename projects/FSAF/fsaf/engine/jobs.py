@@ -18,6 +18,7 @@ from ..console import logger, reporting_mistakes, start_logging
 from ..data import class_names_of
 from ..errors import UserError
 from ..evaluation import summary, write_results
+from ..inference import for_inference
 from .plan import check_evaluation_settings, set_classes
 from .trainer import Trainer, refuse_to_overwrite
 
@@ -98,10 +99,13 @@ def _evaluate(cfg: CfgNode) -> None:
     if Path(weights).is_file() and not weights.endswith((".pkl", ".pyth")):
         names = read_checkpoint(weights).get("class_names", names)
     set_classes(cfg, names or class_names_of([(entry, "val") for entry in cfg.DATASETS.TEST]))
-    model = Trainer.build_model(cfg)
+    model = Trainer.build_model(for_inference(cfg))
     Checkpointer(model, cfg).load_whole(weights)
     results = Trainer.test(cfg, model)
     if comm.is_main_process():
         write_results(results, Path(cfg.OUTPUT_DIR))
-        logger.info(f"{summary(results)}\nThe results are in {cfg.OUTPUT_DIR}.")
+        logger.info(summary(results) or "There are no labels to score against.")
+        for file in sorted(Path(cfg.OUTPUT_DIR, "inference").rglob("coco_instances_results.json")):
+            logger.info(f"Detections, in the form that the COCO server takes: {file}")
+        logger.info(f"The results are in {cfg.OUTPUT_DIR}.")
         verify_results(cfg, results)

@@ -11,7 +11,7 @@ from torch import nn
 from .muon import Muon
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "muon": Muon, "muon_head": Muon}
-OUTPUT_LAYERS = ("fsaf_head.", "head.cls_score.", "head.bbox_pred.")
+OUTPUT_LAYERS = ("fsaf_head.", "head.cls_score.", "head.bbox_pred.", "head.ctrness.")
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:

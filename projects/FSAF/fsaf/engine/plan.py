@@ -11,7 +11,7 @@ from ..config import NOT_NEGATIVE, POSITIVE, Requirement, check_settings, editab
 from ..data import class_names_of, registered_name, training_records
 from ..data.loader import SAMPLERS
 from ..errors import UserError, some_of
-from ..modeling import FSAF
+from ..modeling import FCOS, FSAF
 from .optimizer import OPTIMIZERS
 
 DETECTRON2_CLASS_COUNT = 80  # the default, which therefore says nothing about the data
@@ -21,13 +21,12 @@ def check_evaluation_settings(cfg: CfgNode) -> None:
     check_settings(
         cfg,
         {
-            "MODEL.META_ARCHITECTURE": (_is_fsaf, "FSAF or a subclass of it"),
+            "MODEL.META_ARCHITECTURE": (_is_ours, "FSAF, FCOS or a subclass of either"),
             "MODEL.DEVICE": (_is_present, '"cpu", or "cuda" on a machine with a GPU'),
             "INPUT.FORMAT": one_of(["RGB", "BGR"]),
             "INPUT.MIN_SIZE_TEST": NOT_NEGATIVE,
             "INPUT.MAX_SIZE_TEST": POSITIVE,
             "DATALOADER.NUM_WORKERS": NOT_NEGATIVE,
-            "TEST.AUG.ENABLED": (lambda on: not on, "False: there is no test-time augmentation"),
         },
     )
 
@@ -105,8 +104,8 @@ def _training_requirements(cfg: CfgNode, processes: int) -> dict[str, Requiremen
     }
 
 
-def _is_fsaf(name: str) -> bool:
-    return name in META_ARCH_REGISTRY and issubclass(META_ARCH_REGISTRY.get(name), FSAF)
+def _is_ours(name: str) -> bool:
+    return name in META_ARCH_REGISTRY and issubclass(META_ARCH_REGISTRY.get(name), FSAF | FCOS)
 
 
 def _is_present(device: str) -> bool:

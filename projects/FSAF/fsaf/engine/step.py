@@ -9,9 +9,8 @@ from detectron2.utils import comm
 from torch import Tensor
 
 from ..acceleration import GraphCache, compile_for_any_size
-from ..modeling import FSAF
-from ..modeling.batch import Images, Inputs
-from ..modeling.structures import Objects
+from ..modeling import FCOS, FSAF
+from ..modeling.batch import Inputs
 
 
 class Step:
@@ -23,7 +22,7 @@ class Step:
 
     def __init__(
         self,
-        model: FSAF,
+        model: FSAF | FCOS,
         data_loader: Iterable[Inputs],
         optimizer: torch.optim.Optimizer,
         max_grad_norm: float = 0.0,
@@ -32,7 +31,9 @@ class Step:
         self.data_loader = data_loader
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
-        self._compute_losses: Callable[..., dict[str, Tensor]] = model.compute_losses
+        self._compute_losses: Callable[..., dict[str, Tensor]] = (
+            model.compute_losses if isinstance(model, FSAF) else model
+        )
         self._graphs = GraphCache()
         self._batches: Iterator[Inputs] | None = None
 
@@ -67,8 +68,11 @@ class Step:
 
     def __call__(self, inputs: Inputs) -> dict[str, Tensor]:
         """Learn from one batch, and return its losses, which stay on the device."""
-        batch = self.model.training_batch(inputs)
-        losses = self._graphs(self.model, self._forward_and_backward, *batch)
+        if isinstance(self.model, FSAF):
+            batch = self.model.training_batch(inputs)
+            losses = self._graphs(self.model, self._forward_and_backward, *batch)
+        else:  # Detectron2's FCOS waits for the device, so it cannot be captured.
+            losses = self._forward_and_backward(inputs)
         if comm.get_world_size() > 1:
             dist.all_reduce(self._all_gradients.div_(comm.get_world_size()))
         if self.max_grad_norm:
@@ -79,8 +83,8 @@ class Step:
         self.optimizer.step()
         return losses
 
-    def _forward_and_backward(self, images: Images, objects: Objects) -> dict[str, Tensor]:
-        losses = self._compute_losses(images, objects)
+    def _forward_and_backward(self, *batch: Any) -> dict[str, Tensor]:
+        losses = self._compute_losses(*batch)
         total = torch.stack(list(losses.values())).sum()
         gradients = torch.autograd.grad(total, self._parameters, materialize_grads=True)
         torch._foreach_copy_(self._gradients, list(gradients))

@@ -23,7 +23,10 @@ from ..data.loader import TrainingBatches
 from ..errors import UserError, some_of
 from ..evaluation import Evaluator
 from ..files import write_text
+from ..inference import with_test_augmentation
+from ..modeling import FSAF
 from .hooks import LossRecorder, ProgressBar, ResultsKeeper
+from .level_hooks import LevelShares, LevelTracker
 from .optimizer import build_optimizer
 from .plan import plan_training
 from .step import Step
@@ -63,8 +66,14 @@ class Trainer(DefaultTrainer):
         self.register_hooks([self._losses, *self.build_hooks()])
 
     def build_hooks(self) -> list[HookBase | None]:
-        own = [ProgressBar(), ResultsKeeper()] if comm.is_main_process() else []
-        return [*super().build_hooks(), *own]
+        head, main = getattr(self.model, "fsaf_head", None), comm.is_main_process()
+        return [
+            LevelShares(head) if head else None,  # before the writers
+            *super().build_hooks(),
+            ProgressBar() if main else None,
+            LevelTracker(self.cfg, self.model) if head and main else None,
+            ResultsKeeper() if main else None,
+        ]
 
     def resume_or_load(self, resume: bool = True) -> None:
         self._may_continue = resume
@@ -95,7 +104,9 @@ class Trainer(DefaultTrainer):
         pictures = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
         side = min(max(cfg.INPUT.MIN_SIZE_TRAIN), cfg.INPUT.MAX_SIZE_TRAIN)
         pixels = pictures / comm.get_world_size() * side**2 * 4 / 3
-        compiled = should_compile(cfg.MODEL.FSAF.COMPILE, device, pixels)
+        compiled = isinstance(self.model, FSAF) and should_compile(
+            cfg.MODEL.FSAF.COMPILE, device, pixels
+        )
         if compiled:
             self._trainer.compile()
         dtype = str(network_dtype(device, cfg.MODEL.FSAF.PRECISION)).removeprefix("torch.")
@@ -114,12 +125,12 @@ class Trainer(DefaultTrainer):
 
     def state_dict(self) -> dict[str, Any]:
         """All but the weights that an exact resume needs."""
-        branch = self.model.anchor_branch
+        normalizer = getattr(self._normalizer_owner(), "loss_normalizer", None)
         return TrainerBase.state_dict(self) | {
             "_trainer": {"iteration": self.iter, "optimizer": self.optimizer.state_dict()},
             "seed": self.cfg.SEED,
             "class_names": list(self.cfg.MODEL.FSAF.CLASS_NAMES),
-            "loss_normalizer": branch.loss_normalizer.item() if branch else None,
+            "loss_normalizer": None if normalizer is None else float(normalizer),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,12 +144,18 @@ class Trainer(DefaultTrainer):
         for group, rate in zip(groups, self.scheduler.get_lr(), strict=True):
             group["lr"] = rate
 
-        if self.model.anchor_branch:
-            self.model.anchor_branch.loss_normalizer.fill_(state["loss_normalizer"])
+        if (normalizer := state["loss_normalizer"]) is not None:
+            owner = self._normalizer_owner()
+            on_device = torch.tensor(normalizer, device=self.model.device)
+            owner.loss_normalizer = normalizer if owner is self.model else on_device
         self.cfg.SEED = state["seed"]
         batches = getattr(self.data_loader, "batch_sampler", None)
         if isinstance(batches, TrainingBatches):
             batches.seed, batches.start = state["seed"], self.iter + 1
+
+    def _normalizer_owner(self) -> Any:
+        """What keeps the running count of positives: the anchor-based branch, or FCOS itself."""
+        return getattr(self.model, "anchor_branch", None) or self.model
 
     def _check_resumable(self, state: dict[str, Any]) -> None:
         if "seed" not in state:
@@ -153,6 +170,10 @@ class Trainer(DefaultTrainer):
             f"Cannot resume the run in {self.cfg.OUTPUT_DIR}: {problem}. To start from its "
             "weights, set MODEL.WEIGHTS to its checkpoint and train into a new folder."
         )
+
+    @classmethod
+    def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> Any:
+        return super().test(cfg, with_test_augmentation(cfg, model), evaluators)
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:

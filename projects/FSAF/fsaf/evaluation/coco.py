@@ -12,6 +12,7 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import BoxMode
 
 from ..files import write_json
+from .aspect_ratio import SHAPES, ap_by_aspect_ratio
 
 Results = dict[str, Any]  # {"bbox": {"AP": ...}}, or one such dict for each data set
 
@@ -37,7 +38,9 @@ class Evaluator(COCOEvaluator):
 
     def _derive_coco_results(self, coco_eval: Any, *args: Any, **kwargs: Any) -> dict[str, float]:
         results = super()._derive_coco_results(coco_eval, *args, **kwargs)
-        return dict.fromkeys(results, 0.0) if coco_eval is None else results  # nothing was found
+        if coco_eval is None:  # Nothing was found.
+            return dict.fromkeys([*results, *SHAPES], 0.0)
+        return results | ap_by_aspect_ratio(coco_eval)
 
 
 def _with_ground_truth(name: str, file: Path) -> str:

@@ -1,6 +1,7 @@
 """Putting a trained model to work."""
 
+from .augmented import with_test_augmentation
 from .files import find_pictures, predict_files
-from .predictor import Predictor
+from .predictor import Predictor, for_inference
 
-__all__ = ["Predictor", "find_pictures", "predict_files"]
+__all__ = ["Predictor", "find_pictures", "for_inference", "predict_files", "with_test_augmentation"]

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 SMALLEST_SIDE = 640  # A smaller picture is enlarged, or its labels would hide it.
 
 
-def draw_detections(bgr: np.ndarray, detections: Instances, names: Sequence[str]) -> Image.Image:
+def draw_detections(bgr: np.ndarray, detections: Instances, captions: Sequence[str]) -> Image.Image:
     picture = Image.fromarray(bgr[..., ::-1])
     zoom = max(1, SMALLEST_SIDE // max(picture.size))
     picture = picture.resize(
@@ -22,11 +22,10 @@ def draw_detections(bgr: np.ndarray, detections: Instances, names: Sequence[str]
     canvas = ImageDraw.Draw(picture)
     font = _font(max(11, max(picture.size) // 64))
     boxes = (detections.pred_boxes.tensor * zoom).tolist()
-    found = zip(boxes, detections.scores.tolist(), detections.pred_classes.tolist(), strict=True)
-    for box, score, number in reversed(list(found)):  # the best last, on top
+    found = zip(boxes, captions, detections.pred_classes.tolist(), strict=True)
+    for box, text, number in reversed(list(found)):  # the best last, on top
         colour = _colour(number)
         canvas.rectangle(box, outline=colour, width=max(2, max(picture.size) // 400))
-        text = f"{names[number]} {score:.2f}"
         *_, width, height = canvas.textbbox((0, 0), text, font)
         x, y = max(0, min(box[0], picture.width - width - 4)), max(0, box[1] - height - 2)
         canvas.rectangle((x, y, x + width + 4, y + height + 2), fill=colour)

@@ -29,8 +29,14 @@ def find_pictures(sources: Sequence[str | Path]) -> list[Path]:
     return pictures
 
 
-def predict_files(predictor: Predictor, pictures: Sequence[Path], output: Path) -> None:
-    """Write predictions.json and drawn/. An unreadable picture is named once the rest are done."""
+def predict_files(
+    predictor: Predictor, pictures: Sequence[Path], output: Path, sources: bool = False
+) -> None:
+    """Write predictions.json and drawn/. An unreadable picture is named once the rest are done.
+
+    Args:
+        sources: add the level and the branch that produced each detection.
+    """
     unreadable, total = [], 0
     (output / "drawn").mkdir(parents=True, exist_ok=True)
     jobs = list(zip(pictures, _drawn_files(pictures, output / "drawn"), strict=True))
@@ -46,8 +52,9 @@ def predict_files(predictor: Predictor, pictures: Sequence[Path], output: Path) 
                 continue
             detections = predictor(bgr)
             total += len(detections)
-            draw_detections(bgr, detections, predictor.class_names).save(drawn, quality=92)
-            entry = _describe(file, detections, predictor.class_names)
+            entry = _describe(file, detections, predictor.class_names, sources)
+            captions = [_caption(detection) for detection in entry["detections"]]
+            draw_detections(bgr, detections, captions).save(drawn, quality=92)
             stream.write((separator + json.dumps(entry)).encode())
             separator = ",\n"
         stream.write(b"\n]\n")
@@ -74,11 +81,22 @@ def _drawn_files(pictures: Sequence[Path], folder: Path) -> Iterator[Path]:
                 break
 
 
-def _describe(file: Path, detections: Instances, names: Sequence[str]) -> dict[str, Any]:
+def _describe(
+    file: Path, detections: Instances, names: Sequence[str], sources: bool
+) -> dict[str, Any]:
     height, width = detections.image_size
     boxes, scores = detections.pred_boxes.tensor.tolist(), detections.scores.tolist()
     found = [
         {"box": [round(x, 2) for x in box], "score": round(score, 5), "label": names[number]}
         for box, score, number in zip(boxes, scores, detections.pred_classes.tolist(), strict=True)
     ]
+    if sources:
+        levels, anchor_free = detections.pred_levels.tolist(), detections.pred_anchor_free.tolist()
+        for detection, level, free in zip(found, levels, anchor_free, strict=True):
+            detection.update(level=f"P{level}", branch="anchor-free" if free else "anchor-based")
     return {"file": str(file), "width": width, "height": height, "detections": found}
+
+
+def _caption(detection: dict[str, Any]) -> str:
+    source = f" {detection['level']} {detection['branch']}" if "level" in detection else ""
+    return f"{detection['label']} {detection['score']:.2f}{source}"

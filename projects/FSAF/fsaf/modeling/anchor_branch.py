@@ -9,7 +9,7 @@ from fvcore.nn import smooth_l1_loss
 from torch import Tensor, nn
 
 from .anchor_matching import match_anchors
-from .decoding import best_pairs, rows_at
+from .decoding import best_pairs, level_numbers, rows_at
 from .losses import FocalLoss, giou_loss, logits_of
 from .structures import Candidates, Objects
 
@@ -32,6 +32,7 @@ class AnchorBranch(nn.Module):
     def __init__(
         self,
         *,
+        strides: list[int],
         matcher: Matcher,
         box_transform: Box2BoxTransform,
         focal_loss: FocalLoss,
@@ -39,6 +40,7 @@ class AnchorBranch(nn.Module):
         smooth_l1_beta: float,
     ) -> None:
         super().__init__()
+        self.strides = strides
         self.matcher = matcher
         self.box_transform = box_transform
         self.focal_loss = focal_loss
@@ -96,10 +98,11 @@ class AnchorBranch(nn.Module):
     def candidates(self, predictions: AnchorPredictions, per_level: int) -> list[Candidates]:
         """Each level's `per_level` best pairs of anchor and class."""
         found = []
-        for anchors, logits, deltas in zip(*predictions, strict=True):
-            positions, classes, scores = best_pairs(logits, per_level)
-            found.append(
-                (anchors.view(-1, 4)[positions], rows_at(deltas, positions), scores, classes)
-            )
-        anchors, deltas, scores, classes = (torch.cat(x, dim=1) for x in zip(*found, strict=True))
-        return [Candidates(self._decode(anchors, deltas), scores, classes)]
+        for stride, anchors, logits, deltas in zip(self.strides, *predictions, strict=True):
+            positions, classes, best = best_pairs(logits, per_level)
+            chosen = anchors.view(-1, 4)[positions], rows_at(deltas, positions)
+            found.append((*chosen, best, classes, level_numbers(classes, stride)))
+        anchors, deltas, best, classes, levels = (torch.cat(x, 1) for x in zip(*found, strict=True))
+        anchor_free = torch.zeros_like(classes, dtype=torch.bool)
+        boxes = self._decode(anchors, deltas)
+        return [Candidates(boxes, best.sigmoid(), classes, levels, anchor_free)]

@@ -40,18 +40,23 @@ def pad_images(inputs: Inputs, multiple: int, device: torch.device) -> Images:
     return Images(pixels, _send(torch.tensor(sizes), device))
 
 
+def check_objects(inputs: Inputs, num_classes: int) -> None:
+    """Detectron2 would train a class equal to `num_classes` as background, without a word."""
+    for entry in inputs:
+        name, instances = entry.get("file_name", "A training picture"), entry["instances"]
+        if not instances.gt_boxes.tensor.isfinite().all():
+            raise UserError(f"{name} has a box that is NaN or infinite. Mend or remove it.")
+        if ((instances.gt_classes < 0) | (instances.gt_classes >= num_classes)).any():
+            raise UserError(
+                f"{name} has classes {instances.gt_classes.unique().tolist()}, but they must run "
+                f"from 0 to {num_classes - 1}. Set MODEL.RETINANET.NUM_CLASSES to fit the data."
+            )
+
+
 def pad_objects(inputs: Inputs, num_classes: int, device: torch.device) -> Objects:
+    check_objects(inputs, num_classes)
     boxes = [entry["instances"].gt_boxes.tensor.cpu() for entry in inputs]
     classes = [entry["instances"].gt_classes.cpu() for entry in inputs]
-    for entry, image_boxes, image_classes in zip(inputs, boxes, classes, strict=True):
-        name = entry.get("file_name", "A training picture")
-        if not image_boxes.isfinite().all():
-            raise UserError(f"{name} has a box that is NaN or infinite. Mend or remove it.")
-        if ((image_classes < 0) | (image_classes >= num_classes)).any():
-            raise UserError(
-                f"{name} has classes {image_classes.unique().tolist()}, but they must run from 0 "
-                f"to {num_classes - 1}. Set MODEL.RETINANET.NUM_CLASSES to fit the data."
-            )
     count = max(1, *map(len, boxes))
     if device.type == "cuda":  # Each count needs a CUDA graph of its own, so keep to a few.
         count = max(16, 1 << (count - 1).bit_length())

@@ -1,23 +1,25 @@
 """From dense predictions to detections: the best of each level, then one NMS over them all."""
 
+import math
 from collections.abc import Sequence
 
 import torch
-from detectron2.layers import batched_nms
+from detectron2.structures import Boxes, Instances
 from torch import Tensor
+from torchvision.ops import batched_nms
 
 from .structures import Candidates
 
 
-def best_pairs(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The (N, C) positions, classes and scores of the `count` highest of (N, X, K) logits."""
-    num_classes = logits.shape[-1]
+def best_pairs(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The (N, C) positions, classes and values of the `count` highest of (N, X, K) values."""
+    num_classes = values.shape[-1]
     # The best pairs lie at the positions with the best maxima, so only those need a search.
-    best_per_position = logits.amax(-1).float()
-    shortlist = best_per_position.topk(min(count, logits.shape[1]), sorted=False).indices
-    pairs = rows_at(logits, shortlist).flatten(1).float()
+    best_per_position = values.amax(-1).float()
+    shortlist = best_per_position.topk(min(count, values.shape[1]), sorted=False).indices
+    pairs = rows_at(values, shortlist).flatten(1).float()
     best, index = pairs.topk(min(count, pairs.shape[1]), sorted=False)
-    return shortlist.gather(1, index // num_classes), index % num_classes, best.sigmoid()
+    return shortlist.gather(1, index // num_classes), index % num_classes, best
 
 
 def rows_at(values: Tensor, positions: Tensor) -> Tensor:
@@ -25,15 +27,55 @@ def rows_at(values: Tensor, positions: Tensor) -> Tensor:
     return values.gather(1, positions[..., None].expand(-1, -1, values.shape[-1]))
 
 
+def level_numbers(like: Tensor, stride: int) -> Tensor:
+    """A tensor full of the level's number: 3 for P3, whose stride is 8."""
+    return torch.full_like(like, round(math.log2(stride)))
+
+
 def merge(parts: Sequence[Candidates]) -> Candidates:
     """All the candidates, best first."""
-    boxes, scores, classes = (torch.cat(field, dim=1) for field in zip(*parts, strict=True))
+    boxes, scores, *labels = (torch.cat(field, dim=1) for field in zip(*parts, strict=True))
     scores, order = scores.sort(dim=1, descending=True, stable=True)
-    return Candidates(rows_at(boxes, order), scores, classes.gather(1, order))
+    return Candidates(rows_at(boxes, order), scores, *(x.gather(1, order) for x in labels))
+
+
+def detections(
+    candidates: Candidates,
+    image_sizes: Sequence[tuple[int, int]],
+    score_threshold: float = 0.05,
+    nms_threshold: float = 0.5,
+    limit: int = 100,
+) -> list[Instances]:
+    """Each image's best boxes after one class-wise NMS, from merged candidates.
+
+    This is the one step whose sizes depend on the values, so it waits for the device.
+    """
+    results = []
+    for size, boxes, scores, classes, levels, anchor_free in zip(
+        image_sizes, *candidates, strict=True
+    ):
+        count = int((scores > score_threshold).sum())
+        if scores[0].isnan():  # NaN sorts first
+            raise FloatingPointError("The model's scores are NaN: its training has diverged.")
+        kept = suppress(boxes[:count], scores[:count], classes[:count], nms_threshold, limit)
+        results.append(
+            Instances(
+                size,
+                pred_boxes=Boxes(boxes[kept]),
+                scores=scores[kept],
+                pred_classes=classes[kept],
+                pred_levels=levels[kept],
+                pred_anchor_free=anchor_free[kept],
+            )
+        )
+    return results
 
 
 def suppress(boxes: Tensor, scores: Tensor, classes: Tensor, iou: float, limit: int) -> Tensor:
     """Indices of the first `limit` boxes that survive class-wise NMS. Boxes come best first."""
+    # torchvision keeps classes apart by shifting their boxes. That lets boxes with negative
+    # coordinates suppress another class's, and in float32 it blurs the boxes of the later classes.
+    boxes, scores = boxes.double() - (boxes.min() if len(boxes) else 0), scores.double()
     # NMS is quadratic, and a box's fate depends on better boxes alone: stop when enough survive.
     count = 10 * limit
     while True:

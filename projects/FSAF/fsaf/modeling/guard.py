@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..errors import UserError, some_of
 
 # A checkpoint may hold these to no harm: a branch that is switched off, and constants.
-_SPARE = ("fsaf_head.", "head.cls_score.", "head.bbox_pred.", "anchor_generator.", "pixel_")
+_SPARE = (
+    "fsaf_head.",
+    "head.cls_score.",
+    "head.bbox_pred.",
+    "head.ctrness.",
+    "anchor_generator.",
+    "pixel_",
+)
 
 
 class WeightsGuard:
@@ -24,9 +32,10 @@ class WeightsGuard:
         self.unfilled = tuple(report.missing_keys)
         self.unused = tuple(key for key in report.unexpected_keys if not key.startswith(_SPARE))
 
-    def release(self) -> None:
-        """Training makes the weights the model's own."""
-        self.unfilled = self.unused = ()
+    def release_if_learning(self) -> None:
+        """Training makes the weights the model's own. Losses without gradients do not."""
+        if torch.is_grad_enabled():
+            self.unfilled = self.unused = ()
 
     def check(self) -> None:
         if self.unfilled:

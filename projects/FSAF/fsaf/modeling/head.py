@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 
 import torch
+from detectron2.structures import Instances
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ..errors import UserError
-from .decoding import best_pairs, rows_at
+from .decoding import best_pairs, detections, level_numbers, merge, rows_at
 from .losses import BOX_LOSSES, IOU_FLOOR, FocalLoss, QualityFocalLoss, box_iou, logits_of
-from .selection import SELECTION_RULES, select_levels
+from .selection import SELECTION_REGISTRY, Selection, select_levels
 from .structures import Candidates, CellPredictions, Cells, CellTargets, Objects, flatten_level
-from .targets import build_targets
+from .targets import build_targets, centerness_targets
 
 OFFSET_FLOOR = 1e-4
 CLS_LOSSES = ("focal", "quality_focal")
@@ -20,20 +22,30 @@ CLS_LOSSES = ("focal", "quality_focal")
 class FSAFHead(nn.Module):
     """Two convolutions on a detector's towers, with their selection, targets, losses and decoding.
 
-    The defaults are the paper's. No method waits for the device, so each can be compiled.
+        predictions = head(cls_tower_outputs, box_tower_outputs)
+        losses = head.compute_losses(predictions, Objects.pad(boxes, classes))
+        instances = head.detect(predictions, image_sizes)
+
+    The defaults are the paper's. Only `detect` waits for the device.
 
     Args:
         in_channels: channels of the towers' outputs.
-        num_classes: K.
+        num_classes: K. Classes run from 0 to K - 1, and there is none for the background.
         strides: each level's stride in pixels, finest first.
-        selection: "online" or "heuristic".
+        selection: a name in `SELECTION_REGISTRY`, such as "online" or "heuristic".
         effective_scale, ignore_scale: the paper's ε_e and ε_i. With ε_i = 0 nothing is ignored.
         offset_normalizer: the paper's S.
-        loss_weight: the paper's λ, by which both losses are multiplied.
+        loss_weight: the paper's λ, by which every loss is multiplied.
         cls_loss: "focal", or "quality_focal" with β = `focal_gamma`. Selection uses focal loss.
         box_loss: "iou" or "giou", times `box_loss_weight` in training and in selection.
+        centerness: add FCOS's third output, its loss and its part in the score.
         prior_prob, box_bias: the initial score and the initial offsets.
+
+    Attributes:
+        tally: `Selection.tally` summed over training, on the device, until someone zeroes it.
     """
+
+    tally: Tensor
 
     def __init__(
         self,
@@ -51,19 +63,18 @@ class FSAFHead(nn.Module):
         cls_loss: str = "focal",
         box_loss: str = "iou",
         box_loss_weight: float = 1.0,
+        centerness: bool = False,
         prior_prob: float = 0.01,
         box_bias: float = 0.1,
     ) -> None:
         super().__init__()
         if list(strides) != sorted(set(strides)):
-            raise UserError(
-                f"Levels must run from fine to coarse, but their strides are {strides}."
-            )
+            raise UserError(f"Strides must run from fine to coarse, unlike {strides}.")
         if cls_loss not in CLS_LOSSES:
             raise UserError(f"cls_loss must be one of {CLS_LOSSES}, not {cls_loss!r}.")
         self.num_classes = num_classes
         self.strides = tuple(strides)
-        self.selection_rule = SELECTION_RULES[selection]
+        self.selection_rule = SELECTION_REGISTRY.get(selection)
         self.effective_scale = effective_scale
         self.ignore_scale = ignore_scale
         self.offset_normalizer = offset_normalizer
@@ -75,22 +86,34 @@ class FSAFHead(nn.Module):
 
         self.cls_logits = _output_conv(in_channels, num_classes, -math.log(1 / prior_prob - 1))
         self.box_offsets = _output_conv(in_channels, 4, box_bias)
+        self.centerness = _output_conv(in_channels, 1, 0.0) if centerness else None
+        self.register_buffer("tally", torch.zeros(len(strides) + 1).long(), persistent=False)
 
     def forward(
         self, cls_features: Sequence[Tensor], box_features: Sequence[Tensor]
     ) -> CellPredictions:
         """Predict from the two towers' (N, C, H, W) outputs on each level."""
         cells = Cells.of(cls_features, self.strides)
-        logits = [flatten_level(self.cls_logits(x), self.num_classes) for x in cls_features]
-        per_level = [flatten_level(self.box_offsets(x), 4) for x in box_features]
-        offsets = torch.cat(per_level, dim=1).float()
+        logits = _on_all_levels(self.cls_logits, cls_features)
+        offsets = _on_all_levels(self.box_offsets, box_features)
+        centerness = None
+        if self.centerness is not None:
+            centerness = _on_all_levels(self.centerness, box_features).squeeze(-1)
         reach = offsets.clamp(min=OFFSET_FLOOR) * (self.offset_normalizer * cells.stride[:, None])
         left, top, right, bottom = reach.unbind(-1)
         boxes = torch.stack([cells.x - left, cells.y - top, cells.x + right, cells.y + bottom], -1)
-        return CellPredictions(cells, torch.cat(logits, dim=1).float(), offsets, boxes)
+        return CellPredictions(cells, logits, offsets, boxes, centerness)
 
-    def select_levels(self, predictions: CellPredictions, objects: Objects) -> Tensor:
-        """(N, M): the level on which each object trains. No gradient flows through the choice."""
+    def compute_losses(self, predictions: CellPredictions, objects: Objects) -> dict[str, Tensor]:
+        """Choose each object's level, label the cells, and score the predictions."""
+        selection = self.select_levels(predictions, objects)
+        targets = self.build_targets(predictions.cells, objects, selection.levels)
+        if torch.is_grad_enabled():
+            self.tally.add_(selection.tally(objects, self.strides))
+        return self.losses(predictions, targets)
+
+    def select_levels(self, predictions: CellPredictions, objects: Objects) -> Selection:
+        """The level on which each object trains. No gradient flows through the choice."""
         return select_levels(
             self.selection_rule,
             objects,
@@ -106,9 +129,10 @@ class FSAFHead(nn.Module):
         )
 
     def losses(self, predictions: CellPredictions, targets: CellTargets) -> dict[str, Tensor]:
-        """Both losses, per positive cell of the batch and times λ."""
+        """Each loss, per positive cell of the batch and times λ."""
         positive = targets.classes >= 0
         iou = box_iou(predictions.boxes.detach(), targets.boxes)
+        distances = predictions.cells.distances_to_sides(targets.boxes)
 
         logits, own_logits = predictions.logits, logits_of(predictions.logits, targets.classes)
         if targets.ignored is not None:
@@ -118,40 +142,64 @@ class FSAFHead(nn.Module):
         else:
             negative = self.quality_loss.negative(logits)
             swap = self.quality_loss.swap(own_logits, iou)
-        cls_loss = negative + torch.where(positive, swap, 0)
-
         box_loss = self.box_loss(predictions.boxes, targets.boxes)
-        box_loss = torch.where(positive, box_loss + self._revival(predictions, targets, iou), 0)
+        box_loss = box_loss + self._revival(predictions, distances, iou)
 
+        per_cell = {
+            "loss_af_cls": negative + torch.where(positive, swap, 0),
+            "loss_af_box_reg": torch.where(positive, box_loss, 0),
+        }
+        if predictions.centerness is not None:
+            per_cell["loss_af_centerness"] = positive * binary_cross_entropy_with_logits(
+                predictions.centerness, centerness_targets(distances), reduction="none"
+            )
         weight = self.loss_weight / positive.sum().clamp(min=1)
-        return {"loss_af_cls": weight * cls_loss.sum(), "loss_af_box_reg": weight * box_loss.sum()}
+        return {name: weight * loss.sum() for name, loss in per_cell.items()}
 
     def box_loss(self, pred_boxes: Tensor, gt_boxes: Tensor) -> Tensor:
         return self.box_loss_weight * self.unweighted_box_loss(pred_boxes, gt_boxes)
 
-    def _revival(self, predictions: CellPredictions, targets: CellTargets, iou: Tensor) -> Tensor:
+    def _revival(self, predictions: CellPredictions, distances: Tensor, iou: Tensor) -> Tensor:
         """(N, R) zeros whose gradient raises each offset that is too short and stuck under a floor.
 
         Under the offset's floor or the IoU's the box loss is flat, and a cell would stay there.
         """
-        cells, offsets = predictions.cells, predictions.offsets
-        x0, y0, x1, y1 = targets.boxes.unbind(-1)
-        wanted = torch.stack([cells.x - x0, cells.y - y0, x1 - cells.x, y1 - cells.y], -1)
-        wanted = wanted / (self.offset_normalizer * cells.stride[:, None])
+        offsets = predictions.offsets
+        wanted = distances / (self.offset_normalizer * predictions.cells.stride[:, None])
         stuck = (offsets < OFFSET_FLOOR) | (iou[..., None] < IOU_FLOOR)
         too_short = wanted > offsets.clamp(min=OFFSET_FLOOR)
         return torch.where(stuck & too_short, offsets.detach() - offsets, 0).sum(-1)
 
-    def candidates(self, predictions: CellPredictions, per_level: int) -> list[Candidates]:
+    def candidates(self, predictions: CellPredictions, per_level: int = 1000) -> list[Candidates]:
         """Each level's `per_level` best pairs of cell and class."""
+        scores = predictions.logits.sigmoid()
+        if predictions.centerness is not None:
+            scores = (scores * predictions.centerness.sigmoid()[..., None]).sqrt()
         counts = predictions.cells.level_counts
         found = []
-        for logits, boxes in zip(
-            predictions.logits.split(counts, 1), predictions.boxes.split(counts, 1), strict=True
+        for stride, level_scores, boxes in zip(
+            self.strides, scores.split(counts, 1), predictions.boxes.split(counts, 1), strict=True
         ):
-            positions, classes, scores = best_pairs(logits, per_level)
-            found.append(Candidates(rows_at(boxes, positions), scores, classes))
+            positions, classes, best = best_pairs(level_scores, per_level)
+            source = level_numbers(classes, stride), torch.ones_like(classes, dtype=torch.bool)
+            found.append(Candidates(rows_at(boxes, positions), best, classes, *source))
         return found
+
+    @torch.no_grad()
+    def detect(
+        self,
+        predictions: CellPredictions,
+        image_sizes: Sequence[tuple[int, int]],
+        score_threshold: float = 0.05,
+        nms_threshold: float = 0.5,
+        limit: int = 100,
+    ) -> list[Instances]:
+        """This branch's detections by themselves, for images of these heights and widths."""
+        found = merge(self.candidates(predictions))
+        results = detections(found, image_sizes, score_threshold, nms_threshold, limit)
+        for instances in results:
+            instances.pred_boxes.clip(instances.image_size)
+        return results
 
 
 def _output_conv(in_channels: int, out_channels: int, bias: float) -> nn.Conv2d:
@@ -160,3 +208,9 @@ def _output_conv(in_channels: int, out_channels: int, bias: float) -> nn.Conv2d:
     nn.init.normal_(conv.weight, std=0.01)
     nn.init.constant_(conv.bias, bias)
     return conv
+
+
+def _on_all_levels(conv: nn.Module, features: Sequence[Tensor]) -> Tensor:
+    """(N, R, the convolution's channels), in float32."""
+    outputs = [conv(feature) for feature in features]
+    return torch.cat([flatten_level(x, x.shape[1]) for x in outputs], dim=1).float()

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, build_backbone, detector_postprocess
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 from torch import Tensor
 
 from ..acceleration import GraphCache, autocast, compile_for_any_size, speed_up_layers
 from .anchor_branch import AnchorBranch, AnchorPredictions
 from .batch import Images, Inputs, pad_images, pad_objects
-from .decoding import merge, suppress
+from .decoding import detections, merge
 from .guard import WeightsGuard
 from .head import FSAFHead
 from .losses import FocalLoss
+from .selection import Selection
 from .settings import (
     check_model_settings,
     fsaf_head_arguments,
@@ -54,6 +55,7 @@ class FSAF(RetinaNet):
         self.anchor_branch = None
         if hasattr(self.head, "cls_score"):
             self.anchor_branch = AnchorBranch(
+                strides=self.anchor_generator.strides,
                 matcher=self.anchor_matcher,
                 box_transform=self.box2box_transform,
                 focal_loss=FocalLoss(self.focal_loss_alpha, self.focal_loss_gamma),
@@ -98,15 +100,18 @@ class FSAF(RetinaNet):
             candidates = self.prediction_graphs(
                 self, find, images, self.test_topk_candidates, variant=self.precision
             )
-        return [
-            {"instances": self._detections(entry, *found)}
-            for entry, *found in zip(batched_inputs, *candidates, strict=True)
-        ]
+        found = detections(
+            candidates,
+            [tuple(entry["image"].shape[-2:]) for entry in batched_inputs],
+            self.test_score_thresh,
+            self.test_nms_thresh,
+            self.max_detections_per_image,
+        )
+        return [{"instances": _rescaled(*pair)} for pair in zip(found, batched_inputs, strict=True)]
 
     def training_batch(self, batched_inputs: Inputs) -> tuple[Images, Objects]:
         """The arguments of `compute_losses`."""
-        if torch.is_grad_enabled():
-            self.weights_guard.release()
+        self.weights_guard.release_if_learning()
         images = pad_images(batched_inputs, self.backbone.size_divisibility, self.device)
         return images, pad_objects(batched_inputs, self.num_classes, self.device)
 
@@ -116,10 +121,18 @@ class FSAF(RetinaNet):
         if self.anchor_branch and anchor_based:
             losses |= self.anchor_branch.losses(anchor_based, objects)
         if self.fsaf_head and anchor_free:
-            levels = self.fsaf_head.select_levels(anchor_free, objects)
-            targets = self.fsaf_head.build_targets(anchor_free.cells, objects, levels)
-            losses |= self.fsaf_head.losses(anchor_free, targets)
+            losses |= self.fsaf_head.compute_losses(anchor_free, objects)
         return losses
+
+    @torch.no_grad()
+    def inspect_selection(
+        self, batched_inputs: Inputs
+    ) -> tuple[Objects, CellPredictions, Selection]:
+        """What the anchor-free branch would choose for these labelled inputs."""
+        images, objects = self.training_batch(batched_inputs)
+        _, predictions = self.predict_densely(images)
+        assert self.fsaf_head and predictions, "only the anchor-free branch selects levels"
+        return objects, predictions, self.fsaf_head.select_levels(predictions, objects)
 
     def find_candidates(self, images: Images, per_level: int) -> Candidates:
         """The `per_level` best boxes of each branch on each level, best first."""
@@ -157,27 +170,8 @@ class FSAF(RetinaNet):
             [flatten_level(self.head.bbox_pred(x), 4) for x in box_features],
         )
 
-    def _detections(
-        self, entry: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor
-    ) -> Instances:
-        """One NMS over both branches, and the survivors in the original picture's pixels."""
-        count = int((scores > self.test_score_thresh).sum())
-        if scores[0].isnan():  # NaN sorts first
-            raise FloatingPointError("The model's scores are NaN: its training has diverged.")
-        kept = suppress(
-            boxes[:count],
-            scores[:count],
-            classes[:count],
-            self.test_nms_thresh,
-            self.max_detections_per_image,
-        )
-        height, width = entry["image"].shape[-2:]
-        detections = Instances(
-            (height, width),
-            pred_boxes=Boxes(boxes[kept]),
-            scores=scores[kept],
-            pred_classes=classes[kept],
-        )
-        return detector_postprocess(
-            detections, entry.get("height", height), entry.get("width", width)
-        )
+
+def _rescaled(instances: Instances, entry: dict[str, Any]) -> Instances:
+    """In the pixels of the picture before it was resized."""
+    height, width = instances.image_size
+    return detector_postprocess(instances, entry.get("height", height), entry.get("width", width))

@@ -21,7 +21,7 @@ from ..errors import UserError
 from .anchor_branch import BOX_LOSS_TYPES
 from .head import CLS_LOSSES
 from .losses import BOX_LOSSES
-from .selection import SELECTION_RULES
+from .selection import SELECTION_REGISTRY
 
 OFF: Requirement = (lambda value: not value, "off, since FSAF detects boxes only")
 
@@ -37,7 +37,7 @@ def check_model_settings(cfg: CfgNode) -> None:
                 lambda on: on or cfg.MODEL.FSAF.ANCHOR_BASED,
                 "True when MODEL.FSAF.ANCHOR_BASED is False",
             ),
-            "MODEL.FSAF.SELECTION": one_of(SELECTION_RULES),
+            "MODEL.FSAF.SELECTION": one_of(name for name, _ in SELECTION_REGISTRY),
             "MODEL.FSAF.EFFECTIVE_SCALE": (lambda scale: 0 < scale <= 1, "above 0 and at most 1"),
             "MODEL.FSAF.IGNORE_SCALE": (
                 lambda scale: scale == 0 or effective_scale <= scale <= 1,
@@ -116,5 +116,6 @@ def fsaf_head_arguments(cfg: CfgNode, shapes: list[ShapeSpec]) -> dict[str, Any]
         "cls_loss": fsaf.CLS_LOSS,
         "box_loss": fsaf.BOX_LOSS,
         "box_loss_weight": fsaf.BOX_LOSS_WEIGHT,
+        "centerness": fsaf.CENTERNESS,
         "box_bias": fsaf.BOX_BIAS,
     }

@@ -42,6 +42,11 @@ class Objects(NamedTuple):
         """(N, M): False for padding."""
         return self.classes >= 0
 
+    def areas(self) -> Tensor:
+        """(N, M), in float64: float32 cannot tell two large areas apart."""
+        boxes = self.boxes.double()
+        return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
     def groups(self, positions: int) -> list[slice]:
         """Slices along M, each small enough to compare with `positions` cells or anchors."""
         if torch.compiler.is_compiling():  # It fuses the pairs away, and M stays free to vary.
@@ -84,6 +89,11 @@ class Cells(NamedTuple):
         x, y = (torch.cat(columns) + 0.5) * side, (torch.cat(rows) + 0.5) * side
         return cls(x, y, side, torch.cat(levels), [row.shape[0] for row in rows], strides)
 
+    def distances_to_sides(self, boxes: Tensor) -> Tensor:
+        """From each centre to the left, top, right and bottom of its (N, R, 4) box."""
+        x0, y0, x1, y1 = boxes.unbind(-1)
+        return torch.stack([self.x - x0, self.y - y0, x1 - self.x, y1 - self.y], dim=-1)
+
     def sum_per_level(self, values: Tensor) -> Tensor:
         """(..., R) to (..., L)."""
         return torch.stack([part.sum(-1) for part in values.split(self.level_counts, -1)], -1)
@@ -96,6 +106,7 @@ class CellPredictions(NamedTuple):
     logits: Tensor  # (N, R, K)
     offsets: Tensor  # (N, R, 4): left, top, right, bottom as the convolution gives them
     boxes: Tensor  # (N, R, 4)
+    centerness: Tensor | None  # (N, R) logits
 
 
 class CellTargets(NamedTuple):
@@ -112,6 +123,8 @@ class Candidates(NamedTuple):
     boxes: Tensor  # (N, C, 4)
     scores: Tensor  # (N, C)
     classes: Tensor  # (N, C)
+    levels: Tensor  # (N, C): 3 for P3
+    anchor_free: Tensor  # (N, C): which branch proposed it
 
 
 def flatten_level(output: Tensor, width: int) -> Tensor:

@@ -24,10 +24,19 @@ def build_targets(
     return CellTargets(classes, boxes, ignored)
 
 
+def centerness_targets(distances: Tensor) -> Tensor:
+    """FCOS's centre-ness, from (..., 4) distances to the sides: 1 in the middle, 0 outside."""
+    near, far = (
+        distances[..., :2].minimum(distances[..., 2:]),
+        distances[..., :2].maximum(distances[..., 2:]),
+    )
+    balance = near.clamp(min=0) / far
+    return (balance[..., 0] * balance[..., 1]).sqrt()
+
+
 def _owners(objects: Objects, levels: Tensor, cells: Cells, effective_scale: float) -> Objects:
     """The object for which each cell is positive: the smallest claimant, then the first listed."""
-    boxes = objects.boxes.double()
-    by_area = (boxes[..., 2:] - boxes[..., :2]).prod(-1).argsort(dim=1, stable=True)
+    by_area = objects.areas().argsort(dim=1, stable=True)
     rank = by_area.argsort(dim=1).int()
     nobody = rank.shape[1]
     best_rank = rank.new_full((rank.shape[0], cells.level.shape[0]), nobody)

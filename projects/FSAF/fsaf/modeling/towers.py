@@ -14,7 +14,7 @@ class Towers(RetinaNetHead):
 
     @configurable
     def __init__(self, *, anchor_based: bool, norm: Any = "", **kwargs: Any) -> None:
-        super().__init__(norm=_group_norm if norm == "GN" else norm, **kwargs)
+        super().__init__(norm=tower_norm(norm), **kwargs)
         if not anchor_based:
             del self.cls_score, self.bbox_pred
         for module in self.modules():
@@ -27,6 +27,11 @@ class Towers(RetinaNetHead):
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return [self.cls_subnet(x) for x in features], [self.bbox_subnet(x) for x in features]
+
+
+def tower_norm(norm: Any) -> Any:
+    """MODEL.RETINANET.NORM, in a form that `RetinaNetHead` takes."""
+    return _group_norm if norm == "GN" else norm
 
 
 def _group_norm(channels: int) -> nn.GroupNorm:

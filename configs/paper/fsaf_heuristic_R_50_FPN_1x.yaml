@@ -1,0 +1,4 @@
+_BASE_: ../fsaf_R_50_FPN_1x.yaml
+MODEL:
+  FSAF:
+    SELECTION: heuristic

@@ -1,0 +1,77 @@
+"""A picture of one object's cells and cost on each pyramid level."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+
+from ..modeling import FSAF
+from ..modeling.regions import effective_cells
+
+STYLES: dict[str, dict[str, Any]] = {
+    "Positive: effective cells on the chosen level": {
+        "facecolor": "#00e050c0",
+        "edgecolor": "black",
+    },
+    "Effective cells, which only give that level's cost": {
+        "fill": False,
+        "edgecolor": "#00ff60",
+        "lw": 2,
+    },
+    "Ignored for this class": {"facecolor": "#ffa000a0", "edgecolor": "black", "lw": 0.5},
+}
+
+
+@torch.no_grad()
+def plot_regions(
+    model: FSAF, entry: dict[str, Any], rgb: np.ndarray, title: str, file: Path
+) -> None:
+    """Draw how `model` would train on the one object of `entry`, whose pixels are `rgb`."""
+    head = model.fsaf_head
+    assert head is not None
+    objects, predictions, selection = model.inspect_selection([entry])
+    cells = predictions.cells
+    targets = head.build_targets(cells, objects, selection.levels)
+    positive = targets.classes[0] >= 0
+    effective = effective_cells(objects, cells, head.effective_scale)[0, 0] & ~positive
+    ignored = torch.zeros_like(positive) if targets.ignored is None else targets.ignored[0].any(-1)
+    masks = dict(zip(STYLES, (positive, effective, ignored), strict=True))
+
+    figure = Figure(figsize=(max(8, 2.6 * len(head.strides)), 4), layout="constrained")
+    panels = figure.subplots(1, len(head.strides), squeeze=False)[0]
+    for level, (axes, stride) in enumerate(zip(panels, head.strides, strict=True)):
+        _draw_object(axes, rgb, objects.boxes[0, 0].tolist(), stride)
+        for name in reversed(STYLES):
+            mask = masks[name] & (cells.level == level)
+            for x, y in zip(cells.x[mask].tolist(), cells.y[mask].tolist(), strict=True):
+                corner = (x - stride / 2, y - stride / 2)
+                axes.add_patch(Rectangle(corner, stride, stride, **STYLES[name]))
+        cost, chosen = selection.costs[0, 0, level].item(), level == selection.levels[0, 0].item()
+        verdict = f"cost {cost:.2f}" if cost < math.inf else "no effective cells"
+        name = f"P{round(math.log2(stride))}, stride {stride}"
+        axes.set_title(
+            f"{name}\n{verdict}" + ": chosen" * chosen, weight="bold" if chosen else None
+        )
+    handles = [Patch(label=name, **STYLES[name]) for name in STYLES if masks[name].any()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(title, parse_math=False)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(file, dpi=100)
+
+
+def _draw_object(axes: Axes, rgb: np.ndarray, box: list[float], stride: int) -> None:
+    """The object's box and surroundings, under the level's grid."""
+    height, width = rgb.shape[:2]
+    x0, y0, x1, y1 = box
+    axes.imshow(rgb, extent=(0, width, height, 0))
+    grid: dict[str, Any] = {"color": "white", "lw": 0.5, "alpha": 0.5}
+    axes.vlines(range(0, width + stride, stride), 0, height, **grid)
+    axes.hlines(range(0, height + stride, stride), 0, width, **grid)
+    axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color="red", lw=1.5, zorder=3))
+    reach, x, y = max(x1 - x0, y1 - y0, 40) * 0.8, (x0 + x1) / 2, (y0 + y1) / 2
+    axes.set(xlim=(x - reach, x + reach), ylim=(y + reach, y - reach), xticks=[], yticks=[])
