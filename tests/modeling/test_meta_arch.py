@@ -185,7 +185,7 @@ def test_m6_each_shared_key_reaches_both_branches(key, branch):
         {"MODEL.FSAF.ANCHOR_BASED": False, "MODEL.FSAF.ANCHOR_FREE": False},
         {"MODEL.FSAF.SELECTION": "Online"},
         {"MODEL.FSAF.EFFECTIVE_SCALE": 0.0},
-        {"MODEL.FSAF.IGNORE_SCALE": 0.1},
+        {"MODEL.FSAF.IGNORE_SCALE": 1.5},
         {"MODEL.FSAF.OFFSET_NORMALIZER": -4.0},
         {"MODEL.FSAF.LOSS_WEIGHT": math.nan},
         {"MODEL.FSAF.PRECISION": "float16"},

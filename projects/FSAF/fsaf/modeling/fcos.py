@@ -85,7 +85,7 @@ class FCOS(fcos.FCOS):
             gt_classes=torch.zeros(1, dtype=torch.int64, device=self.device),
         )
         gt_instances = [instances if len(instances) else outside for instances in gt_instances]
-        # TorchScript would re-fuse the focal loss after a few calls, and a resumed run would differ.
+        # TorchScript would rewrite the focal loss after a few calls, so resuming would be inexact.
         with autocast(self.device, "float32"), torch.jit.optimized_execution(False):
             losses = super().forward_training(images, features, _float(predictions), gt_instances)
         if not self.centerness:

@@ -120,7 +120,7 @@ class FSAF(RetinaNet):
         losses: dict[str, Tensor] = {}
         if self.anchor_branch and anchor_based:
             losses |= self.anchor_branch.losses(anchor_based, objects)
-        if self.fsaf_head and anchor_free:
+        if self.fsaf_head and anchor_free:  # select levels, build targets, score
             losses |= self.fsaf_head.compute_losses(anchor_free, objects)
         return losses
 

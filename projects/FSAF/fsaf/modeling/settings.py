@@ -29,7 +29,6 @@ OFF: Requirement = (lambda value: not value, "off, since FSAF detects boxes only
 def check_model_settings(cfg: CfgNode) -> None:
     if "FSAF" not in cfg.MODEL:
         raise UserError("The config has no MODEL.FSAF. Call fsaf.add_fsaf_config(cfg) first.")
-    effective_scale = cfg.MODEL.FSAF.EFFECTIVE_SCALE
     check_settings(
         cfg,
         {
@@ -39,10 +38,7 @@ def check_model_settings(cfg: CfgNode) -> None:
             ),
             "MODEL.FSAF.SELECTION": one_of(name for name, _ in SELECTION_REGISTRY),
             "MODEL.FSAF.EFFECTIVE_SCALE": (lambda scale: 0 < scale <= 1, "above 0 and at most 1"),
-            "MODEL.FSAF.IGNORE_SCALE": (
-                lambda scale: scale == 0 or effective_scale <= scale <= 1,
-                f"0, or between MODEL.FSAF.EFFECTIVE_SCALE ({effective_scale}) and 1",
-            ),
+            "MODEL.FSAF.IGNORE_SCALE": FRACTION,
             "MODEL.FSAF.OFFSET_NORMALIZER": POSITIVE,
             "MODEL.FSAF.LOSS_WEIGHT": POSITIVE,
             "MODEL.FSAF.CLS_LOSS": one_of(CLS_LOSSES),
