@@ -12,6 +12,7 @@ dependencies:
   - pip
   - pip:
       - opencv-python-headless # conda-forge's default build brings all of Qt
+      - defusedxml
       - huggingface_hub
       - safetensors
       - pytest

@@ -27,6 +27,7 @@ INPUT:
   MAX_SIZE_TRAIN: 320
   MIN_SIZE_TEST: 352
   MAX_SIZE_TEST: 512
+  SMALL_OBJECT_SIZE: 14 # all four sizes shrink on data whose objects are larger
 SOLVER:
   OPTIMIZER: muon_head
   BASE_LR: 0.004

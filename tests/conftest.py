@@ -20,6 +20,13 @@ def pytest_runtest_setup(item):
         torch.backends.cudnn.allow_tf32 = False  # or float32 would not mean float32
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_scan_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _fresh_logging():
     """Commands take over the loggers; give them back, so that `caplog` sees them."""

@@ -12,6 +12,7 @@ from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from PIL import Image
 
 from fsaf.cli import main
+from fsaf.data import read_picture
 from helpers import ROOT, TINY, as_list, edit_json
 
 
@@ -156,18 +157,11 @@ def test_train_by_epochs_and_resume_with_the_runs_own_config(scenes, tmp_path, c
     assert torch.load(tmp_path / "runs" / scenes.name / "model_final.pth")["iteration"] == 3
 
 
-def test_train_on_one_file_says_that_it_measures_nothing(scenes, tmp_path, capsys):
-    fsaf("train", scenes / "val.json", "--config", "fsaf_demo", "--epochs", 1, "--output", "out")
-    assert "no validation split" in capsys.readouterr().out
-    fsaf("predict", "out", scenes / "val/0001.png")
-    assert len(load(tmp_path / "runs/predict/predictions.json")) == 1
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("train gone", "gone does not exist"),
-        ("train .", "holds no COCO JSON"),
+        ("train .", "holds no labels in COCO JSON"),
         ("train {data} --config fsaf_R_51", "no shipped config, such as .*fsaf_R_50_FPN_1x"),
         ("train {data} --output {run}", "already holds a run"),
         ("train {data} --resume", "--resume needs --output"),
@@ -191,11 +185,14 @@ def test_a_mistake_gets_one_short_message(run, scenes, words, message):
     assert "\n" not in str(stop.value)
 
 
-def test_a_damaged_picture_in_a_loader_worker_gets_a_short_message_too(own_scenes):
-    for picture in (own_scenes / "train").iterdir():
-        picture.write_text("damaged")
-    with pytest.raises(SystemExit, match=r"^error: \S+png is not a picture[^\n]*$"):
-        fsaf("train", own_scenes, "--config", "fsaf_demo", "DATALOADER.NUM_WORKERS", 1)
+def test_a_mistake_in_a_loader_worker_gets_a_short_message_too(scenes, monkeypatch):
+    def vanished(record):
+        return read_picture("gone.png")
+
+    monkeypatch.setattr("fsaf.data.mapper._picture", vanished)
+    monkeypatch.setattr("fsaf.engine.trainer.LevelTracker", lambda *_: None)  # It would read first.
+    with pytest.raises(SystemExit, match=r"^error: Cannot read gone.png[^\n]*$"):
+        fsaf("train", scenes, "--config", "fsaf_demo", "DATALOADER.NUM_WORKERS", 1)
 
 
 def test_eval_refuses_a_class_that_the_model_does_not_know(run, own_scenes):
@@ -265,3 +262,4 @@ def test_the_wheel_holds_the_configs_and_works_outside_the_checkout(scenes, tmp_
     ]
     subprocess.run([*command, "--output", "out"], check=True)
     assert (tmp_path / "out/model_final.pth").exists()
+    subprocess.run([sys.executable, "-m", "fsaf", "check", scenes, "--output", "out"], check=True)

@@ -9,8 +9,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 import fsaf
 from fsaf import UserError
-from fsaf.data import find_splits
-from helpers import SHARED_DATA, edit_json, needs_shared_data
+from fsaf.data import load_dataset
+from helpers import edit_json
 
 
 def read(path, split="train"):
@@ -92,26 +92,28 @@ def test_bad_boxes_are_clipped_or_dropped_and_named(small, caplog):
     added = [{"image_id": 1, "category_id": 0, "bbox": box} for box in boxes]
     edit_json(small, small, lambda content: content["annotations"].extend(added))
     assert read(small)[0] == ("0001.png", [("7", [100, 0, 128, 20])])
-    assert "4 boxes dropped" in caplog.text
-    assert "1 boxes clipped to the picture (0001.png)" in caplog.text
+    assert "(annotation 3, 7 at 5, 5, 5, 14 in 0001.png), and 3 more like it" in caplog.text
+    assert "clipped a box to the picture (annotation 7" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         (lambda c: c.pop("categories"), "not COCO JSON"),
-        (lambda c: c["annotations"][1].pop("bbox"), "entry 2 of \"annotations\": it has no 'bbox'"),
+        (
+            lambda c: c["annotations"][1].pop("image_id"),
+            "entry 2 of \"annotations\": it has no 'image_id'",
+        ),
         (lambda c: c["annotations"][0].update(bbox=[1, 2, 3]), "its bbox must be"),
         (lambda c: c["annotations"][0].update(category_id=3), "category_id, 3, is not listed"),
         (lambda c: c["annotations"][0].update(image_id=3), "image_id, 3, is not listed"),
         (lambda c: c["images"][0].update(id=2), "same id"),
-        (lambda c: c["images"][0].update(width=0), "its size is 0×128"),
-        (lambda c: c["images"][0].update(file_name="gone.png"), "not there.*gone.png"),
+        (lambda c: c["images"][0].update(file_name="gone.png"), "gone.png: is missing"),
         (lambda c: c.update(images=[], annotations=[]), "no pictures"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(small, change, cause):
-    with pytest.raises(UserError, match=f"train.json.*{cause}"):
+    with pytest.raises(UserError, match=f"(?s)train.json.*{cause}"):
         read(edit_json(small, small, change))
 
 
@@ -134,20 +136,4 @@ def test_the_layout_of_coco_itself(scenes, tmp_path):
 def test_two_files_for_one_split_are_both_named(own_scenes):
     shutil.copy(own_scenes / "train.json", own_scenes / "train_old.json")
     with pytest.raises(UserError, match=r"train\.json.*train_old\.json"):
-        find_splits(own_scenes)
-
-
-@needs_shared_data
-@pytest.mark.parametrize(
-    ("folder", "counts", "classes"),
-    [
-        ("aquarium", {"train": (448, 3324), "val": (127, 909)}, 7),
-        ("exports/roboflow_coco", {"train": (3, 45), "val": (3, 29)}, 13),
-        ("exports/label_studio_coco", {"train": (11, 11)}, 8),
-    ],
-)
-def test_real_data(folder, counts, classes):
-    names = fsaf.register_dataset(SHARED_DATA / folder)
-    splits = {split: read(SHARED_DATA / folder, split) for split in names}
-    assert {k: (len(v), sum(len(boxes) for _, boxes in v)) for k, v in splits.items()} == counts
-    assert len(MetadataCatalog.get(names["train"]).thing_classes) == classes
+        load_dataset(own_scenes)

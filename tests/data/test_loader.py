@@ -68,6 +68,35 @@ def test_every_kind_of_picture_becomes_bgr(pixels, bgr, tmp_path):
     assert read_picture(tmp_path / "ü ü.png").tolist() == [[bgr] * 6] * 4
 
 
+def test_a_palette_is_expanded(tmp_path):
+    Image.new("RGB", (6, 4), (10, 20, 30)).quantize().save(tmp_path / "palette.png")
+    assert read_picture(tmp_path / "palette.png").tolist() == [[[30, 20, 10]] * 6] * 4
+
+
+def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
+    pixels = np.zeros((80, 120, 3), np.uint8)
+    pixels[10:40, 70:110] = 200
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    box = {"bbox": [70, 10, 110, 40], "bbox_mode": 0, "category_id": 0}
+    settings = {
+        "INPUT.RANDOM_FLIP": "both",
+        "INPUT.CROP.ENABLED": True,
+        "INPUT.CROP.SIZE": [0.7, 0.7],
+    }
+    settings |= {
+        f"INPUT.COLOR_JITTER.{key}": 0.2 for key in ("BRIGHTNESS", "CONTRAST", "SATURATION")
+    }
+    mapper, corners = Mapper(tiny_config(settings), training=True), set()
+    for seed in range(30):
+        np.random.seed(seed)
+        entry = mapper({"file_name": tmp_path / "a.png", "annotations": [box]})
+        ys, xs = (entry["image"][0] > 90).nonzero().T.tolist()
+        found = entry["instances"].gt_boxes.tensor[0].tolist()
+        assert found == pytest.approx([min(xs), min(ys), max(xs) + 1, max(ys) + 1], abs=1.5)
+        corners.add((np.mean(xs) > entry["image"].shape[2] / 2, np.mean(ys) > 64))
+    assert len(corners) == 4
+
+
 def test_exif_rotation_is_applied_unless_the_boxes_were_drawn_without_it(tmp_path):
     exif = Image.Exif()
     exif[274] = 6

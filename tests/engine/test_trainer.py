@@ -147,7 +147,12 @@ def test_the_schedule_fits_the_length_of_the_run(on_scenes, settings, schedule):
         {"SOLVER.WEIGHT_DECAY": 0.1},
         {"SOLVER.LR_SCHEDULER_NAME": "WarmupCosineLR"},
         {"INPUT.RANDOM_FLIP": "vertical"},
+        {"INPUT.RANDOM_FLIP": "both"},
         {"INPUT.CROP.ENABLED": True},
+        {"INPUT.MIN_SIZE_TRAIN": (64, 128), "INPUT.MIN_SIZE_TRAIN_SAMPLING": "range"},
+        {"INPUT.COLOR_JITTER.BRIGHTNESS": 0.3},
+        {"INPUT.COLOR_JITTER.CONTRAST": 0.3},
+        {"INPUT.COLOR_JITTER.SATURATION": 0.3},
     ],
     ids=str,
 )
@@ -164,6 +169,9 @@ def test_m6_each_trainer_key_changes_the_weights(on_scenes, tmp_path, settings):
     "settings",
     [
         {"MODEL.RETINANET.NUM_CLASSES": 3},
+        {"MODEL.ROI_HEADS.NUM_CLASSES": 3},
+        {"INPUT.COLOR_JITTER.CONTRAST": 2.0},
+        {"INPUT.CROP.SIZE": [300, 300]},
         {"MODEL.META_ARCHITECTURE": "RetinaNet"},
         {"MODEL.DEVICE": "cuda:99"},
         {"SOLVER.OPTIMIZER": "adam"},

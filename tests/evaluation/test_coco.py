@@ -12,10 +12,10 @@ from helpers import edit_json
 CLASSES = ["disc", "block", "wedge", "rod"]
 
 
-def score(file, folder, keep=lambda label: True, truth_from=None):
+def score(file, folder, keep=lambda label: True, truth_from=None, cap=100):
     """AP when the ground truth of the kept classes is given back as detections."""
     name = registered_name(str(file), "val", CLASSES)
-    evaluator = Evaluator(name, folder)
+    evaluator = Evaluator(name, folder, cap)
     evaluator.reset()
     for record in DatasetCatalog.get(registered_name(str(truth_from or file), "val", CLASSES)):
         kept = [a for a in record["annotations"] if keep(CLASSES[a["category_id"]])]
@@ -78,3 +78,12 @@ def test_ap_by_aspect_ratio(own_scenes, tmp_path):
     for found, expected in (("disc", [100, 0, 0]), ("block", [0, 50, 0]), ("rod", [0, 0, 100])):
         scores = score(file, tmp_path, found.__eq__)
         assert [round(scores[key]) for key in ("APsquare", "APlong", "APthin")] == expected
+
+
+def test_d11_the_evaluator_counts_as_many_detections_as_the_model_keeps(own_scenes, tmp_path):
+    boxes = [[6 * (n % 20), 8 * (n // 20), 5, 7] for n in range(300)]
+    crowd = [{"image_id": 1, "category_id": 1, "bbox": box} for box in boxes]
+    file = edit_json(
+        own_scenes / "val.json", own_scenes / "val.json", lambda c: c.update(annotations=crowd)
+    )
+    assert [round(score(file, tmp_path, cap=cap)["AP"]) for cap in (100, 500)] == [34, 100]

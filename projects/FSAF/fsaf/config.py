@@ -56,6 +56,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     cfg.SOLVER.MAX_GRAD_NORM = 0.0
     cfg.SOLVER.EPOCHS = 0
+    cfg.INPUT.COLOR_JITTER = CfgNode({"BRIGHTNESS": 0.0, "CONTRAST": 0.0, "SATURATION": 0.0})
+    cfg.INPUT.SMALL_OBJECT_SIZE = 0
 
 
 def default_config() -> CfgNode:
@@ -123,6 +125,8 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
         settings = {"SOLVER.EPOCHS": 0} | settings
     elif "SOLVER.EPOCHS" in settings:
         settings = {"SOLVER.MAX_ITER": 0} | settings
+    if any(key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")) for key in settings):
+        settings = {"INPUT.SMALL_OBJECT_SIZE": 0} | settings  # A size that is asked for stands.
     for key, value in settings.items():
         _set(cfg, key, value)
 

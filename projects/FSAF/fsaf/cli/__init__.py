@@ -8,7 +8,7 @@ from ..console import reporting_mistakes, start_logging
 from ..errors import require_detectron2
 
 DISPLAY_THRESHOLD = 0.4
-DATA_HELP = "a data set's folder, or its COCO JSON file"
+DATA_HELP = "a data set's folder, or its annotation file: COCO, Pascal VOC, YOLO or labelme"
 MODEL_HELP = "a run folder (its best checkpoint, else its last) or a checkpoint file"
 
 
@@ -26,6 +26,10 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("rest", nargs="*", default=[], metavar="KEY VALUE", help="config settings")
 
     settings(command("demo", "Train on generated scenes and draw detections, in a few minutes."))
+
+    check = command("check", "Count a data set's pictures and boxes, and list its problems.")
+    check.add_argument("data", metavar="DATA", help=DATA_HELP)
+    settings(check)
 
     train = command("train", "Train a detector on labelled pictures.")
     train.add_argument("data", metavar="DATA", help=DATA_HELP)

@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
 from .. import engine
@@ -13,61 +14,92 @@ from ..acceleration import reuse_freed_memory
 from ..checkpoint import find_checkpoint, last_checkpoint, stored_config
 from ..config import apply_overrides, as_settings, default_device, load_config
 from ..console import logger
-from ..data import find_splits, registered_name
-from ..data.layout import SPLIT_WORDS, find_split
+from ..data import Dataset, load_dataset, registered_name
+from ..data.folder import SPLIT_WORDS
+from ..data.holdout import hold_out, repeat_hold_out
 from ..data.mapper import Mapper
 from ..data.scenes import write_scenes
+from ..engine.trainer import refuse_to_overwrite
 from ..errors import UserError
 from ..inference import Predictor, find_pictures, predict_files
 from ..modeling import FSAF
 from ..modeling.settings import check_model_settings
-from ..report import plot_regions
+from ..report import describe, plot_regions, problems_of, write_page
 from . import DISPLAY_THRESHOLD
 
 DEFAULT_CONFIGS = {"cpu": "fsaf_plus_R_18_small", "cuda": "fsaf_plus_R_50_FPN_1x"}
 PICTURES_IN_1X = 90_000 * 16
 DEFAULT_EPOCHS = 24  # in place of the 1x schedule, which only COCO is large enough for
+HOLDOUT = "holdout"
 DEMO_SCENES = {"train": 2000, "val": 100}
 DEMO_DRAWN = 8
 
 
+def check(args: Namespace) -> None:
+    dataset = load_dataset(args.data)
+    logger.info(describe(dataset))
+    keys = load_config(DEFAULT_CONFIGS[default_device()], args.rest).INPUT
+    page = _output_folder(args.output, "check") / "report.html"
+    write_page(dataset, (keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST), page)
+    logger.info(f"See {page}.")
+    if errors := sum(problem.severity == "error" for problem in problems_of(dataset)):
+        raise UserError(f"Mend the errors above ({errors} in all) before training.")
+
+
 def train(args: Namespace) -> None:
-    output = args.output or as_settings(args.rest).get("OUTPUT_DIR")
+    settings = as_settings(args.rest)
+    output = args.output or settings.get("OUTPUT_DIR")
     if args.resume and not output:
         raise UserError("--resume needs --output, the folder of the run to continue.")
-    splits = find_splits(args.data)
-    data = Path(args.data).resolve()
-    folder = _output_folder(output, data.name if data.is_dir() else data.parent.name)
+    dataset = load_dataset(args.data)
+    name = (dataset.path if dataset.path.is_dir() else dataset.path.parent).name
+    folder = _output_folder(output, name)
+    if not args.resume:
+        refuse_to_overwrite(folder)
     if args.resume and (last := last_checkpoint(folder)):
         if args.config:
             logger.info("A resumed run keeps its own config, so --config has no effect.")
         cfg = stored_config(last)
     else:
-        device = as_settings(args.rest).get("MODEL.DEVICE", default_device()).partition(":")[0]
+        device = settings.get("MODEL.DEVICE", default_device()).partition(":")[0]
         cfg = load_config(args.config or DEFAULT_CONFIGS.get(device, DEFAULT_CONFIGS["cpu"]))
         if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == PICTURES_IN_1X:
             cfg.SOLVER.EPOCHS = cfg.SOLVER.EPOCHS or DEFAULT_EPOCHS
-    cfg.DATASETS.TRAIN = (str(find_split(args.data, "train")),)
-    cfg.DATASETS.TEST = (str(splits["val"]),) if "val" in splits and len(splits) > 1 else ()
+    cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = (str(dataset.path),)
     apply_overrides(cfg, [*(["SOLVER.EPOCHS", args.epochs] if args.epochs else []), *args.rest])
-    if not cfg.DATASETS.TEST:
-        logger.info(f"{args.data} has no validation split, so this run measures no AP.")
+    if "DATASETS.TEST" not in settings and not {"train", "val"} <= set(dataset.splits):
+        _validate_on_a_share(cfg, dataset, folder)
     cfg.OUTPUT_DIR = str(folder)
     engine.train(cfg, args.resume, engine.Cluster(args.num_gpus))
     logger.info(f"Next: fsaf predict {shlex.quote(str(folder))} PICTURE_OR_FOLDER")
 
 
+def _validate_on_a_share(cfg: CfgNode, dataset: Dataset, run: Path) -> None:
+    parts = run.absolute() / HOLDOUT
+    if count := hold_out(dataset.usable("train"), parts):
+        cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = (str(parts),)
+        logger.info(f"There is no validation split. Holding out {count} pictures: see {parts}.")
+    else:
+        cfg.DATASETS.TEST = ()
+        logger.info("There is no validation split, nor a picture to spare: no AP is measured.")
+
+
 def evaluate(args: Namespace) -> None:
-    cfg = stored_config(find_checkpoint(args.model))
-    splits = find_splits(args.data)
+    checkpoint, dataset = find_checkpoint(args.model), load_dataset(args.data)
+    cfg = stored_config(checkpoint)
+    splits = dataset.splits
     split = SPLIT_WORDS.get(args.split, args.split) or ("val" if "val" in splits else "test")
     if args.split and split not in splits:
         raise UserError(f"{args.data} has no {args.split} split, only {' and '.join(splits)}.")
-    cfg.DATASETS.TEST = (str(find_split(args.data, split)),)
+    cfg.DATASETS.TEST = (f"{dataset.path}#{split}" if len(splits) > 1 else str(dataset.path),)
+    folder = _output_folder(args.output or as_settings(args.rest).get("OUTPUT_DIR"), "eval")
+    if not args.split and len(splits) == 1:
+        parts = folder.absolute() / HOLDOUT
+        if repeat_hold_out(dataset.usable("train"), checkpoint.parent / HOLDOUT, parts):
+            logger.info("The model trained on most of this data, so only the rest is scored.")
+            cfg.DATASETS.TEST = (str(parts / "val.json"),)
     apply_overrides(cfg, args.rest)
-    cfg.OUTPUT_DIR = str(
-        _output_folder(args.output or as_settings(args.rest).get("OUTPUT_DIR"), "eval")
-    )
+    cfg.OUTPUT_DIR = str(folder)
     logger.info(f"Evaluating {cfg.MODEL.WEIGHTS} on {', '.join(cfg.DATASETS.TEST)}.")
     reuse_freed_memory()
     engine.evaluate(cfg)
@@ -104,8 +136,8 @@ def explain(args: Namespace) -> None:
 
 def _record(args: Namespace, class_names: list[str]) -> dict[str, Any]:
     """The labelled picture that --picture names, from any split."""
-    for split, file in find_splits(args.data).items():
-        for record in DatasetCatalog.get(registered_name(str(file), split, class_names)):
+    for split in load_dataset(args.data).splits:
+        for record in DatasetCatalog.get(registered_name(args.data, split, class_names)):
             name = Path(record["file_name"]).name
             if name == Path(args.picture).name if args.picture else record["annotations"]:
                 return record
@@ -130,9 +162,10 @@ def demo(args: Namespace) -> None:
     unseen = find_pictures([scenes / "val"])[:DEMO_DRAWN]
     predict_files(Predictor(folder, DISPLAY_THRESHOLD), unseen, folder)
     logger.info(
-        "\nFor your own pictures, labelled in COCO format (put ./run in front, in a checkout):\n"
+        "\nFor your own pictures, labelled in COCO, VOC, YOLO or labelme format:\n"
         "    fsaf train FOLDER --output runs/mine\n"
-        "    fsaf predict runs/mine PICTURE"
+        "    fsaf predict runs/mine PICTURE\n"
+        "In a checkout, put ./run in front of each."
     )
 
 
@@ -144,4 +177,11 @@ def _output_folder(chosen: str | None, name: str) -> Path:
     return next(folder for folder in candidates if not folder.exists())
 
 
-COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "predict": predict, "explain": explain}
+COMMANDS = {
+    "demo": demo,
+    "check": check,
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "explain": explain,
+}

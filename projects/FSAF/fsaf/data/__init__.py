@@ -1,16 +1,17 @@
 """From annotation files to checked records, and from records to batches."""
 
 from .catalog import class_names_of, register_dataset, registered_name
-from .layout import find_splits
+from .dataset import Dataset, load_dataset
 from .loader import build_test_loader, build_train_loader, training_records
 from .pictures import PICTURE_SUFFIXES, read_picture
 
 __all__ = [
     "PICTURE_SUFFIXES",
+    "Dataset",
     "build_test_loader",
     "build_train_loader",
     "class_names_of",
-    "find_splits",
+    "load_dataset",
     "read_picture",
     "register_dataset",
     "registered_name",

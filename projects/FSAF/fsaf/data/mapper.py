@@ -1,36 +1,22 @@
 """From a record to the model's input: read, resize, augment."""
 
+import cv2
 import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
-from detectron2.data.detection_utils import build_augmentation
 from detectron2.structures import Boxes, BoxMode, Instances
 
+from .augmentation import build_augmentations
 from .catalog import Record
 from .pictures import read_picture, to_model_input
-
-
-class Resize(T.ResizeShortestEdge):
-    """Keeps at least one pixel of a picture that is very long and thin."""
-
-    def get_transform(self, image: np.ndarray) -> T.Transform:
-        transform = super().get_transform(image)
-        if isinstance(transform, T.ResizeTransform):
-            transform.new_h, transform.new_w = max(1, transform.new_h), max(1, transform.new_w)
-        return transform
 
 
 class Mapper:
     """Does what Detectron2's `DatasetMapper` does for boxes, on pictures from `read_picture`."""
 
     def __init__(self, cfg: CfgNode, training: bool) -> None:
-        resize, *flips = build_augmentation(cfg, training)
-        resize = Resize(resize.short_edge_length, resize.max_size, resize.sample_style)
-        augmentations = [resize, *flips]
-        if training and cfg.INPUT.CROP.ENABLED:
-            augmentations.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
-        self.augmentations = T.AugmentationList(augmentations)
+        self.augmentations = T.AugmentationList(build_augmentations(cfg.INPUT, training))
         self.channel_order = cfg.INPUT.FORMAT
         self.training = training
         # Multi-scale testing makes each of its sizes from the original.
@@ -42,7 +28,7 @@ class Mapper:
         return _without_annotations(record) | self.from_picture(_picture(record))
 
     def from_picture(self, bgr: np.ndarray) -> Record:
-        sample = T.AugInput(bgr)
+        sample = T.AugInput(self._in_channel_order(bgr))
         if not self.keeps_size:
             self.augmentations(sample)
         return self._entry(sample.image, bgr)
@@ -52,7 +38,9 @@ class Mapper:
         bgr = _picture(record)
         objects = [a for a in record.get("annotations", []) if not a.get("iscrowd")]
         boxes = [BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYXY_ABS) for a in objects]
-        sample = T.AugInput(bgr, boxes=np.array(boxes, dtype=float).reshape(-1, 4))
+        sample = T.AugInput(
+            self._in_channel_order(bgr), boxes=np.array(boxes, float).reshape(-1, 4)
+        )
         self.augmentations(sample)
         size = sample.image.shape[:2]
         gt_boxes = Boxes(torch.from_numpy(sample.boxes))
@@ -62,8 +50,11 @@ class Mapper:
         entry = self._entry(sample.image, bgr) | {"instances": instances}
         return _without_annotations(record) | entry
 
+    def _in_channel_order(self, bgr: np.ndarray) -> np.ndarray:
+        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if self.channel_order == "RGB" else bgr
+
     def _entry(self, resized: np.ndarray, original: np.ndarray) -> Record:
-        image = to_model_input(resized, self.channel_order)
+        image = to_model_input(resized)
         return {"image": image, "height": original.shape[0], "width": original.shape[1]}
 
 

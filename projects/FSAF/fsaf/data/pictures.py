@@ -1,16 +1,23 @@
 """The one way in which a picture file becomes pixels, in training and in prediction."""
 
+import io
+import threading
 from pathlib import Path
+from typing import IO
 
 import cv2
 import numpy as np
 import torch
 from detectron2.utils.file_io import PathManager
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from ..errors import UserError
 
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
+MAX_PIXELS = 1_000_000_000
+_DAMAGED = "is not a picture, or is damaged. Replace or remove it"
+_PILLOWS_LIMIT = threading.Lock()
 
 
 def read_picture(file: str | Path, size: tuple[int, int] | None = None) -> np.ndarray:
@@ -22,26 +29,53 @@ def read_picture(file: str | Path, size: tuple[int, int] | None = None) -> np.nd
     """
     try:
         with PathManager.open(str(file), "rb") as stream:
-            data = np.frombuffer(stream.read(), np.uint8)
-        picture = cv2.imdecode(data, cv2.IMREAD_COLOR)
+            data = stream.read()
+        width, height, turned = stored_size(io.BytesIO(data))
+        as_stored = turned and width != height and size == (height, width)
+        picture = decode(data, cv2.IMREAD_COLOR | as_stored * cv2.IMREAD_IGNORE_ORIENTATION)
+    except UserError as error:
+        raise UserError(f"{file} {error}.") from None
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    if size not in (None, picture.shape[:2]):
+        assert size is not None
+        raise UserError(
+            f"{file} is {picture.shape[1]}×{picture.shape[0]}, but its annotations say "
+            f"{size[1]}×{size[0]}. Use the picture that was labelled, or correct the annotations."
+        )
+    return picture
+
+
+def stored_size(stream: IO[bytes]) -> tuple[int, int, bool]:
+    """From the header alone: width, height, and whether the EXIF tag swaps them."""
+    with _PILLOWS_LIMIT:  # Its own is a global, and below the size of aerial pictures.
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            header = Image.open(stream)
+            # A PNG would be decoded whole in search of a tag that its header lacks.
+            tagged = header.format != "PNG" or "exif" in header.info
+            orientation = header.getexif().get(ExifTags.Base.Orientation) if tagged else None
+        except (OSError, ValueError, SyntaxError):
+            raise UserError(_DAMAGED) from None
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+    width, height = header.size
+    if width * height > MAX_PIXELS:
+        raise UserError(f"has over {MAX_PIXELS:,} pixels, the limit. Cut it into tiles")
+    # Pillow has already turned a TIFF's size.
+    return width, height, orientation in (5, 6, 7, 8) and header.format != "TIFF"
+
+
+def decode(data: bytes, flags: int) -> np.ndarray:
+    try:
+        picture = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error:
         picture = None
     if picture is None:
-        raise UserError(f"{file} is not a picture, or is damaged. Replace or remove it.")
-    if size is None or picture.shape[:2] == size:
-        return picture
-    stored = cv2.imdecode(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
-    if stored is not None and stored.shape[:2] == size:
-        return stored
-    raise UserError(
-        f"{file} is {picture.shape[1]}×{picture.shape[0]}, but its annotations say "
-        f"{size[1]}×{size[0]}. Use the picture that was labelled, or correct the annotations."
-    )
+        raise UserError(_DAMAGED)
+    return picture
 
 
-def to_model_input(bgr: np.ndarray, channel_order: str) -> Tensor:
-    """(3, H, W) uint8 in the order of INPUT.FORMAT. In memory it stays channels-last."""
-    pixels = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if channel_order == "RGB" else bgr.copy()
-    return torch.from_numpy(pixels).permute(2, 0, 1)
+def to_model_input(pixels: np.ndarray) -> Tensor:
+    """(H, W, 3) as a (3, H, W) tensor of its own, which in memory stays channels-last."""
+    return torch.from_numpy(pixels.copy()).permute(2, 0, 1)

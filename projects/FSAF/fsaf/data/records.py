@@ -1,63 +1,99 @@
-"""The form in which a reader hands over annotations, and the checks on that form."""
+"""The one form in which every reader hands over a data set."""
 
 import math
-from dataclasses import dataclass, field, replace
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from ..console import logger
-from ..errors import UserError, some_of
+SPLITS = ("train", "val", "test")
 
 
-@dataclass(frozen=True, slots=True)
-class Annotation:
+class Annotation(NamedTuple):
     label: str
     box: tuple[float, float, float, float]  # x0, y0, x1, y1
+    number: int  # its place in its file, from 1, for messages
     crowd: bool = False
+    difficult: bool = False  # trains as any other object, and is a crowd in evaluation
     area: float | None = None  # of the object's mask, by which COCO sorts objects into sizes
 
 
 @dataclass(slots=True)
 class Picture:
-    id: int
-    file: Path
-    width: int
-    height: int
+    file: str
+    labels_file: str
+    width: int = 0  # as stated, or 0; after the checks, the size on which the boxes lie
+    height: int = 0
     annotations: list[Annotation] = field(default_factory=list)
+    id: int | None = None
+    fractional: bool = False  # Its boxes are shares of its width and height, until the checks.
+    digest: str = ""  # of the picture's file
+
+
+class Problem(NamedTuple):
+    """An "error" stops a run. What is "repaired" needed no guess. A "note" changes nothing."""
+
+    severity: Literal["error", "repaired", "note"]
+    kind: str  # alike for all problems that are counted together
+    file: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.kind}" + (f" ({self.detail})" if self.detail else "")
 
 
 @dataclass
 class Split:
-    source: Path
-    category_ids: dict[str, int]  # by class name, in the order of the classes
-    pictures: list[Picture]
+    pictures: list[Picture] = field(default_factory=list)
+    category_ids: dict[str, int] = field(default_factory=dict)  # by name, in the classes' order
+    problems: list[Problem] = field(default_factory=list)
+
+    @contextmanager
+    def reading(self, file: str | Path, place: str = "") -> Iterator[None]:
+        """Turn a failure to read `place` in `file` into an error on the list, and carry on."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, OSError) as error:
+            self.cannot_read(file, place, error)
+
+    def cannot_read(self, file: str | Path, place: str, error: Exception) -> None:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        detail = f"{place}: {cause}" if place else cause
+        self.problems.append(Problem("error", "mend this file", str(file), detail))
 
 
-def check(split: Split) -> None:
-    """Repair, in place, what needs no guess, and say so. Stop at the rest."""
-    if not split.pictures:
-        raise UserError(f"{split.source} lists no pictures.")
-    missing = [picture.file for picture in split.pictures if not picture.file.is_file()]
-    if missing:
-        raise UserError(
-            f"{split.source} lists {len(missing)} pictures that are not there: {some_of(missing)}. "
-            "Put them beside the file or in images/ next to it."
-        )
-    dropped, clipped = [], []
-    for picture in split.pictures:
-        kept = []
-        for annotation in picture.annotations:
-            limits = (picture.width, picture.height) * 2
-            pairs = list(zip(annotation.box, limits, strict=True))
-            x0, y0, x1, y1 = (min(max(value, 0), limit) for value, limit in pairs)
-            if not (all(map(math.isfinite, annotation.box)) and x0 < x1 and y0 < y1):
-                dropped.append(picture.file.name)
-            elif any(not -0.5 <= value <= limit + 0.5 for value, limit in pairs):
-                clipped.append(picture.file.name)
-                kept.append(replace(annotation, box=(x0, y0, x1, y1), area=None))
-            else:
-                kept.append(annotation)
-        picture.annotations = kept
-    for files, repair in ((dropped, "dropped, with no area in"), (clipped, "clipped to")):
-        if files:
-            where = some_of(dict.fromkeys(files))
-            logger.warning(f"{split.source}: {len(files)} boxes {repair} the picture ({where}).")
+def class_name(value: object) -> str:
+    """A class name is always text, and the same however its accents were composed."""
+    name = unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
+    if not name:
+        raise ValueError("a class name is empty")
+    return name
+
+
+def number(value: object) -> float:
+    """From a number, or from text with a decimal point or a decimal comma."""
+    if isinstance(value, str) and not re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", value):
+        return float(value.replace(",", "."))  # 1,234 has two readings, and stays an error.
+    return float(value)  # type: ignore[arg-type]
+
+
+def flag(value: object) -> bool:
+    return str(value).strip().lower() in ("1", "1.0", "true", "yes")
+
+
+def bounds(xs: list[float], ys: list[float]) -> tuple[float, float, float, float]:
+    if any(map(math.isnan, xs + ys)):  # min and max would pass over it
+        return (math.nan,) * 4
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def name_classes(splits: dict[str, Split]) -> dict[str, Split]:
+    """For a format that lists no classes: those that occur, in alphabetical order."""
+    pictures = (picture for split in splits.values() for picture in split.pictures)
+    labels = sorted({a.label for picture in pictures for a in picture.annotations})
+    for split in splits.values():
+        split.category_ids = {label: index for index, label in enumerate(labels, 1)}
+    return splits

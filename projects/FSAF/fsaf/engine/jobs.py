@@ -15,11 +15,12 @@ from detectron2.utils import comm
 from ..checkpoint import Checkpointer, last_checkpoint, read_checkpoint
 from ..config import editable_copy
 from ..console import logger, reporting_mistakes, start_logging
-from ..data import class_names_of
+from ..data import class_names_of, registered_name
 from ..errors import UserError
 from ..evaluation import summary, write_results
 from ..inference import for_inference
-from .plan import check_evaluation_settings, set_classes
+from .fit_to_data import raise_cap, set_classes
+from .plan import check_evaluation_settings
 from .trainer import Trainer, refuse_to_overwrite
 
 
@@ -98,7 +99,9 @@ def _evaluate(cfg: CfgNode) -> None:
     weights, names = cfg.MODEL.WEIGHTS, cfg.MODEL.FSAF.CLASS_NAMES
     if Path(weights).is_file() and not weights.endswith((".pkl", ".pyth")):
         names = read_checkpoint(weights).get("class_names", names)
-    set_classes(cfg, names or class_names_of([(entry, "val") for entry in cfg.DATASETS.TEST]))
+    set_classes(cfg, names or class_names_of(cfg.DATASETS.TEST))
+    classes = cfg.MODEL.FSAF.CLASS_NAMES
+    raise_cap(cfg, [registered_name(entry, "val", classes) for entry in cfg.DATASETS.TEST])
     model = Trainer.build_model(for_inference(cfg))
     Checkpointer(model, cfg).load_whole(weights)
     results = Trainer.test(cfg, model)

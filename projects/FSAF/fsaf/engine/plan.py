@@ -1,20 +1,26 @@
 """Checks a config, and settles what it leaves to the data: the classes and the run's length."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
-from ..config import NOT_NEGATIVE, POSITIVE, Requirement, check_settings, editable_copy, one_of
+from ..config import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Requirement,
+    check_settings,
+    editable_copy,
+    one_of,
+)
 from ..data import class_names_of, registered_name, training_records
+from ..data.augmentation import CROPS, FLIPS
 from ..data.loader import SAMPLERS
-from ..errors import UserError, some_of
 from ..modeling import FCOS, FSAF
+from .fit_to_data import raise_cap, set_classes, shrink_input
 from .optimizer import OPTIMIZERS
-
-DETECTRON2_CLASS_COUNT = 80  # the default, which therefore says nothing about the data
 
 
 def check_evaluation_settings(cfg: CfgNode) -> None:
@@ -36,24 +42,13 @@ def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
     check_evaluation_settings(cfg)
     check_settings(cfg, _training_requirements(cfg, processes))
     cfg = editable_copy(cfg)
+    set_classes(cfg, class_names_of([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]))
     entries = [(entry, "train") for entry in cfg.DATASETS.TRAIN]
     entries += [(entry, "val") for entry in cfg.DATASETS.TEST]
-    set_classes(cfg, class_names_of(entries))
-    for entry, split in entries:
-        registered_name(entry, split, cfg.MODEL.FSAF.CLASS_NAMES)
+    raise_cap(cfg, [registered_name(*entry, cfg.MODEL.FSAF.CLASS_NAMES) for entry in entries])
+    shrink_input(cfg)
     _fit_schedule(cfg)
     return cfg
-
-
-def set_classes(cfg: CfgNode, names: Sequence[str]) -> None:
-    count = cfg.MODEL.RETINANET.NUM_CLASSES
-    names = list(names) or [str(number) for number in range(count)]
-    if count not in (len(names), DETECTRON2_CLASS_COUNT, len(cfg.MODEL.FSAF.CLASS_NAMES)):
-        raise UserError(
-            f"MODEL.RETINANET.NUM_CLASSES is {count}, but there are {len(names)} classes "
-            f"({some_of(names)}). Leave the key out, or set it to {len(names)}."
-        )
-    cfg.MODEL.RETINANET.NUM_CLASSES, cfg.MODEL.FSAF.CLASS_NAMES = len(names), names
 
 
 def _fit_schedule(cfg: CfgNode) -> None:
@@ -73,11 +68,19 @@ def _fit_schedule(cfg: CfgNode) -> None:
 
 def _training_requirements(cfg: CfgNode, processes: int) -> dict[str, Requirement]:
     solver = cfg.SOLVER
+    relative = cfg.INPUT.CROP.TYPE.startswith("relative")
     in_range = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
     return {
         "DATASETS.TRAIN": (bool, "a list of registered names or paths"),
         "DATALOADER.SAMPLER_TRAIN": one_of(SAMPLERS),
-        "INPUT.RANDOM_FLIP": one_of(["horizontal", "vertical", "none"]),
+        "INPUT.RANDOM_FLIP": one_of(FLIPS),
+        "INPUT.CROP.TYPE": one_of(CROPS),
+        "INPUT.CROP.SIZE": (
+            lambda size: len(size) == 2 and min(size) > 0 and (max(size) <= 1) == relative,
+            "two shares of at most 1" if relative else "two sizes in pixels",
+        ),
+        **{f"INPUT.COLOR_JITTER.{key}": FRACTION for key in cfg.INPUT.COLOR_JITTER},
+        "INPUT.SMALL_OBJECT_SIZE": NOT_NEGATIVE,
         "INPUT.MIN_SIZE_TRAIN_SAMPLING": one_of(["choice", "range"]),
         "INPUT.MIN_SIZE_TRAIN": (
             lambda sizes: len(sizes) == 2 if in_range else len(sizes) > 0,

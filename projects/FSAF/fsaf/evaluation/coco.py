@@ -65,7 +65,7 @@ def _with_ground_truth(name: str, file: Path) -> str:
                     "category_id": ids[annotation["category_id"]],
                     "bbox": [x, y, width, height],
                     "area": float(annotation.get("area") or width * height),
-                    "iscrowd": int(annotation.get("iscrowd", 0)),
+                    "iscrowd": int(annotation.get("iscrowd") or annotation.get("difficult") or 0),
                 }
             )
     images = [{"id": r["image_id"], "file_name": str(r["file_name"])} for r in records]

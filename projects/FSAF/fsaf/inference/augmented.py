@@ -9,7 +9,7 @@ from detectron2.structures import Instances
 from torch import nn
 
 from ..config import POSITIVE, check_settings
-from ..data.mapper import Resize
+from ..data.augmentation import Resize
 from ..modeling.batch import Inputs
 from ..modeling.decoding import suppress
 

@@ -98,5 +98,6 @@ def _describe(
 
 
 def _caption(detection: dict[str, Any]) -> str:
-    source = f" {detection['level']} {detection['branch']}" if "level" in detection else ""
+    branch = "AF" if detection.get("branch") == "anchor-free" else "AB"
+    source = f" {detection['level']} {branch}" if "level" in detection else ""
     return f"{detection['label']} {detection['score']:.2f}{source}"

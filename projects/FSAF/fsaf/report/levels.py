@@ -53,7 +53,7 @@ def _shares(axes: Axes, rows: dict[int, dict[str, float]], numbers: np.ndarray) 
         baseline=None,
         color="red",
         lw=1.5,
-        label="on the level that the\nsize heuristic gives",
+        label="Share that agrees with\nthe size heuristic",
     )
     axes.set(title="Which level do objects train on?", xlim=(0, max(edges[-1], 1)), ylim=(0, 1))
     axes.set(xlabel="Training step", ylabel="Share of the objects in training batches")

@@ -18,10 +18,10 @@ STYLES: dict[str, dict[str, Any]] = {
         "facecolor": "#00e050c0",
         "edgecolor": "black",
     },
-    "Effective cells, which only give that level's cost": {
+    "Effective cells on other levels: they give the cost": {
         "fill": False,
-        "edgecolor": "#00ff60",
-        "lw": 2,
+        "edgecolor": "#40d8ff",
+        "lw": 1.3,
     },
     "Ignored for this class": {"facecolor": "#ffa000a0", "edgecolor": "black", "lw": 0.5},
 }

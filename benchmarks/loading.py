@@ -1,0 +1,139 @@
+"""Times reading a COCO-sized annotation file, beside Detectron2's `load_coco_json`.
+
+    ./run python benchmarks/loading.py
+
+The data is generated: 7.3 boxes per picture, and a tiny JPEG behind every name. Each measurement
+runs in a process of its own, from the path to records in Detectron2's format.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from detectron2.data import DatasetCatalog
+from detectron2.data.datasets import load_coco_json
+
+import fsaf.data
+from fsaf.config import load_config
+from fsaf.console import start_logging
+
+PICTURES, BOXES, SIDE = 118_000, 860_000, 64
+
+
+def generate(folder: Path, pictures: int, polygon_points: int) -> None:
+    random, boxes = np.random.default_rng(0), pictures * BOXES // PICTURES
+    (folder / "images").mkdir(parents=True)
+    jpeg = cv2.imencode(".jpg", np.zeros((SIDE, SIDE, 3), np.uint8))[1].tobytes()
+    images = [
+        {"id": n, "file_name": f"{n:012d}.jpg", "width": SIDE, "height": SIDE}
+        for n in range(pictures)
+    ]
+    for image in images:
+        (folder / "images" / str(image["file_name"])).write_bytes(jpeg)
+    annotations = []
+    for n, box in enumerate(random.uniform(1, SIDE / 2, (boxes, 4)).round(2).tolist()):
+        annotation = {
+            "id": n + 1,
+            "image_id": n * 7919 % pictures,
+            "category_id": n % 80 + 1,
+            "bbox": box,
+        }
+        annotation |= {"area": round(box[2] * box[3], 2), "iscrowd": 0}
+        annotations.append(
+            annotation | ({"segmentation": [box * (polygon_points // 2)]} if polygon_points else {})
+        )
+    categories = [{"id": n, "name": f"class {n}"} for n in range(1, 81)]
+    content = {"images": images, "annotations": annotations, "categories": categories}
+    (folder / "train.json").write_text(json.dumps(content))
+
+
+def with_detectron2(folder: Path) -> list[Any]:
+    return load_coco_json(str(folder / "train.json"), str(folder / "images"), "generated")
+
+
+def with_fsaf(folder: Path) -> list[Any]:
+    return DatasetCatalog.get(fsaf.register_dataset(folder / "train.json")["train"])
+
+
+def measure(read: Callable[[Path], list[Any]], folder: Path) -> tuple[float, float]:
+    """Seconds, and the rise of the peak memory in MB."""
+    start_logging(speak=False)
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    records = read(folder)
+    seconds = time.perf_counter() - start
+    assert sum(len(record["annotations"]) for record in records) == len(records) * BOXES // PICTURES
+    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def worker_memory(folder: Path) -> float:
+    """The MB that a loader's worker has to itself after 4,000 pictures, on Linux."""
+    start_logging(speak=False)
+    settings = [
+        "DATASETS.TRAIN",
+        str(folder / "train.json"),
+        "INPUT.MIN_SIZE_TRAIN",
+        SIDE,
+        "MODEL.DEVICE",
+        "cpu",
+    ]
+    loader = fsaf.data.build_train_loader(
+        load_config("fsaf_R_50_FPN_1x", [*settings, "DATALOADER.NUM_WORKERS", 1])
+    )
+    loader.multiprocessing_context = "fork"  # as under train_net.py
+    batches = iter(loader)
+    for _ in itertools.islice(batches, 250):
+        pass
+    (worker,) = multiprocessing.active_children()
+    lines = Path(f"/proc/{worker.pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith("Private_")) / 1024
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--polygon-points", type=int, default=0, help="COCO's own have about 24")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    print("| Pictures | Detectron2 | FSAF | Speed-up | With the first scan | Per worker |")
+    print("|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        for pictures in (PICTURES // 10, PICTURES):
+            folder = Path(scratch, str(pictures))
+            alone(generate, folder, pictures, args.polygon_points)
+            first, _ = alone(measure, with_fsaf, folder)
+            rounds = [
+                [alone(measure, read, folder) for read in (with_detectron2, with_fsaf)]
+                for _ in range(args.rounds)
+            ]
+            peer, ours = (
+                [statistics.median(x) for x in zip(*runs, strict=True)]
+                for runs in zip(*rounds, strict=True)
+            )
+            cells = [f"{seconds:.2f} s, {memory:.0f} MB" for seconds, memory in (peer, ours)]
+            cells += [
+                f"{peer[0] / ours[0]:.1f}×",
+                f"{first:.1f} s",
+                f"{alone(worker_memory, folder):.0f} MB",
+            ]
+            print(f"| {pictures:,} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

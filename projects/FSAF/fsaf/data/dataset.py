@@ -1,0 +1,121 @@
+"""A data set from its path: read, scanned and checked once, until its files change."""
+
+import gc
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import permutations
+from pathlib import Path
+
+from ..console import logger
+from ..errors import UserError
+from .checks import check
+from .folder import Folder, swap_folder
+from .formats import read_any
+from .records import SPLITS, Problem, Split
+from .scan import Stamp, scan, stamp
+
+LABEL_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names")
+
+
+@dataclass
+class Dataset:
+    path: Path
+    format: str
+    splits: dict[str, Split]
+    stamps: dict[str, Stamp]  # of every file that went into it
+    listing: list[Path]
+    version: str  # changes with any of them
+    _announced: set[str] = field(default_factory=set)
+
+    def split_name(self, wanted: str) -> str:
+        """`wanted`, or the only split that there is."""
+        if len(self.splits) > 1 and wanted not in self.splits:
+            raise UserError(f"{self.path} has no {wanted} split, only {' and '.join(self.splits)}.")
+        return wanted if wanted in self.splits else next(iter(self.splits))
+
+    def usable(self, wanted: str) -> Split:
+        """A split that has no errors. The first call says what it holds and what was repaired."""
+        name = self.split_name(wanted)
+        split = self.splits[name]
+        if errors := [problem for problem in split.problems if problem.severity == "error"]:
+            lines = "\n".join(f"  {error}" for error in errors)
+            raise UserError(f"{self.path} cannot be used as it is:\n{lines}")
+        if not split.pictures:
+            raise UserError(f"{self.path} lists no pictures.")
+        if name not in self._announced:
+            self._announced.add(name)
+            where = f"{self.path}, {name}" if len(self.splits) > 1 else self.path
+            boxes = sum(len(picture.annotations) for picture in split.pictures)
+            logger.info(
+                f"{where}: {len(split.pictures)} pictures and {boxes} boxes in {self.format}."
+            )
+            _count(split.problems)
+        return split
+
+
+def _count(problems: list[Problem]) -> None:
+    alike = defaultdict(list)
+    for problem in problems:
+        alike[problem.kind].append(problem)
+    for first, *more in alike.values():
+        rest = f", and {len(more)} more like it, which `fsaf check` lists" if more else ""
+        logger.warning(f"  {first}{rest}")
+
+
+_loaded: dict[Path, Dataset] = {}
+
+
+def load_dataset(data: str | Path) -> Dataset:
+    """Splits may hold errors; `Dataset.usable` stops at them."""
+    if not Path(data).expanduser().exists():
+        raise UserError(f"{data} does not exist. Give a data set's folder or its annotation file.")
+    # Not resolved: the pictures lie beside a linked annotation file, not beside its target.
+    path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
+    listing = _listing(path)
+    known = _loaded.get(path)
+    if known and known.listing == listing and all(stamp(k) == v for k, v in known.stamps.items()):
+        return known
+
+    stamps = {str(file): stamp(file) for file in listing}
+    with paused_garbage_collection():
+        format_name, splits = read_any(path)
+        pictures = [picture for split in splits.values() for picture in split.pictures]
+        picture_stamps = {picture.file: stamp(picture.file) for picture in pictures}
+        check(splits, scan(picture_stamps, path))
+    stamps |= picture_stamps
+    version = hashlib.sha256(repr(sorted(stamps.items())).encode(errors="replace")).hexdigest()
+    ordered = {name: splits[name] for name in SPLITS if name in splits}
+    _loaded[path] = Dataset(path, format_name, ordered, stamps, listing, version)
+    return _loaded[path]
+
+
+def _listing(path: Path) -> list[Path]:
+    """The label files, and their folders, whose stamps change when a file is added."""
+    if path.suffix.lower() == ".json" and path.is_file():
+        return [path]
+    root = path if path.is_dir() else path.parent
+    # Given one split, its labels or its pictures lie beside it, and its class names above.
+    roots = {root, *(swap_folder(root, *pair) for pair in permutations(["images", "labels"]))}
+    roots |= {
+        place.parent for place in (root, root.parent) if place.name in ("ImageSets", "Annotations")
+    }
+    listing = {file for place in root.parents[:2] for file in place.glob("*.y*ml")}
+    for folder in map(Folder, roots):
+        listing.update(folder.files(*LABEL_SUFFIXES), folder.picture_folders())
+    return sorted(listing)
+
+
+@contextmanager
+def paused_garbage_collection() -> Iterator[None]:
+    """Records hold no cycles, and looking for some in a million of them doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

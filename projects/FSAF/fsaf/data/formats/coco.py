@@ -1,0 +1,201 @@
+"""COCO JSON, as COCO, Roboflow, CVAT and Label Studio write it."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pycocotools import mask
+
+from ...errors import UserError
+from ..folder import Folder, listed_path, plain, read_text
+from ..records import Annotation, Picture, Split, bounds, class_name, flag, number
+from .labelme import is_labelme
+
+NAME = "COCO JSON"
+
+
+def evidence(folder: Folder) -> list[Path]:
+    files = [file for file in folder.files(".json") if not is_labelme(file)]
+    files = [file for file in files if _is_coco(file, folder)]
+    # COCO and CVAT keep captions and key points beside the boxes.
+    return [file for file in files if file.name.startswith("instances_")] or files
+
+
+def _is_coco(file: Path, folder: Folder) -> bool:
+    text = read_text(file, 2**20)
+    if '"images"' in text or '"annotations"' in text:
+        return True
+    # A split's file that is damaged must not pass for one that is absent.
+    cut_short = not text.rstrip().endswith(("}", "]"))
+    return cut_short and bool(folder.split_of(file)) and not folder.has_picture_for(file)
+
+
+def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
+    named = {file: folder.split_of(file) for file in files}
+    chosen: dict[str, Path] = {}
+    for file, split in named.items():
+        if (first := chosen.setdefault(split or "train", file)) != file:
+            raise UserError(
+                f"{first} and {file} could both be the {split or 'train'} split. Move one away, "
+                "or give one file instead of the folder."
+            )
+    return {split: read_file(file) for split, file in chosen.items()}
+
+
+def read_file(file: Path) -> Split:
+    try:
+        content = json.loads(read_text(file))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{file} is not valid JSON ({error}). Export it again.") from error
+    sections = ("images", "annotations", "categories")
+    if not isinstance(content, dict) or not all(isinstance(content.get(x), list) for x in sections):
+        raise UserError(f'{file} is not COCO JSON, with "images", "annotations" and "categories".')
+    split, source = Split(), str(file)
+
+    def each(section: str, take: Callable[[Any, int], None]) -> None:
+        for place, entry in enumerate(content[section], 1):
+            try:  # not split.reading, which is too slow for a million entries
+                take(entry, place)
+            except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                split.cannot_read(file, f'entry {place} of "{section}"', error)
+
+    names: dict[int | str, str] = {}
+    pictures: dict[int | str, Picture] = {}
+
+    def add_category(entry: dict[str, Any], place: int) -> None:
+        name = class_name(entry["name"])
+        if names.setdefault(_id(entry["id"]), name) != name:
+            raise ValueError("an earlier one has the same id")
+
+    def add_picture(entry: dict[str, Any], place: int) -> None:
+        width, height = (int(number(entry.get(side) or 0)) for side in ("width", "height"))
+        picture = Picture(entry["file_name"].strip().replace("\\", "/"), source, width, height)
+        if pictures.setdefault(_id(entry["id"]), picture) is not picture:
+            raise ValueError("an earlier one has the same id")
+
+    def add_annotation(entry: dict[str, Any], place: int) -> None:
+        picture, label = pictures.get(_id(entry["image_id"])), names.get(_id(entry["category_id"]))
+        if picture is None or label is None:
+            key = "category_id" if picture else "image_id"
+            raise ValueError(f"its {key}, {entry[key]!r}, is not listed")
+        crowd, difficult, area = entry.get("iscrowd"), entry.get("difficult"), entry.get("area")
+        flags = bool(crowd and flag(crowd)), bool(difficult and flag(difficult))
+        area = area if type(area) is float else number(area or 0)
+        picture.annotations.append(Annotation(label, _box(entry), place, *flags, area or None))
+
+    each("categories", add_category)
+    each("images", add_picture)
+    if not split.problems:  # or each of them would be reported again for its annotations
+        each("annotations", add_annotation)
+    split.pictures = list(pictures.values())
+    _locate(file, split.pictures)
+    for picture, own_id in zip(split.pictures, _numbers(pictures), strict=True):
+        picture.id = own_id
+
+    # Roboflow lists the parent of all classes as one more category, with no boxes.
+    entries = [entry for entry in content["categories"] if isinstance(entry, dict)]
+    parents = {
+        str(x.get("supercategory")) for x in entries if x.get("supercategory") != x.get("name")
+    }
+    if parents & set(names.values()):
+        parents -= {a.label for picture in split.pictures for a in picture.annotations}
+    numbered = sorted(zip(_numbers(names), names.values(), strict=True))
+    split.category_ids = {name: own_id for own_id, name in numbered if name not in parents}
+    return split
+
+
+def _id(value: Any) -> int | str:
+    """7, 7.0 and "7" are one id."""
+    if type(value) is int:
+        return value
+    text = str(value).strip().removesuffix(".0")
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _numbers(table: dict[int | str, Any]) -> list[int]:
+    """The ids themselves where all are numbers, else 1, 2, 3 and so on."""
+    numbers = [key for key in table if isinstance(key, int)]
+    return numbers if len(numbers) == len(table) else list(range(1, len(table) + 1))
+
+
+def _box(entry: dict[str, Any]) -> tuple[float, float, float, float]:
+    box = entry.get("bbox")
+    if not (box and any(box)) and (shape := entry.get("segmentation")):
+        if isinstance(shape, list):
+            polygons = shape if isinstance(shape[0], list) else [shape]
+            xs, ys = ([number(x) for p in polygons for x in p[axis::2]] for axis in (0, 1))
+            return bounds(xs, ys)
+        encoded = (
+            shape if isinstance(shape["counts"], str) else mask.frPyObjects(shape, *shape["size"])
+        )
+        box = mask.toBbox(encoded).tolist()
+    if not isinstance(box, list) or len(box) != 4:
+        raise ValueError(f"its bbox must be [x, y, width, height], not {box!r}")
+    try:
+        x, y, width, height = map(float, box)
+    except (TypeError, ValueError):  # JavaScript writes NaN as null.
+        x, y, width, height = (number("nan" if value is None else value) for value in box)
+    return x, y, x + width, y + height
+
+
+def _locate(file: Path, pictures: list[Picture]) -> None:
+    """Turn listed names into paths, in the usual place that holds most of a sample of them."""
+    split = file.stem.removeprefix("instances_")
+    places = (split, f"images/{split}", f"{split}/images", ".", "images", "data", "JPEGImages")
+    folders = [base / place for base in (file.parent, file.parent.parent) for place in places]
+    sample = pictures[:: len(pictures) // 100 + 1]
+    # Leading parts of a listed path may be those of another computer.
+    depth = max((picture.file.count("/") for picture in sample), default=0)
+    ways = [(str(x), skipped) for skipped in range(depth + 1) for x in folders if x.is_dir()]
+
+    @cache
+    def listing(folder: str) -> tuple[set[str], dict[str, str]]:
+        names = os.listdir(folder) if Path(folder).is_dir() else []  # noqa: PTH208
+        return set(names), {plain(name): name for name in names}
+
+    def find(listed: str, folder: str, skipped: int) -> str | None:
+        below, slash, name = listed.split("/", skipped)[-1].rpartition("/")
+        folder = os.path.join(folder, below or slash) if slash else folder  # noqa: PTH118
+        exact, alike = listing(folder)
+        found = name if name in exact else alike.get(plain(name))
+        return found and f"{folder}/{found}"
+
+    ways.sort(key=lambda way: -sum(bool(find(picture.file, *way)) for picture in sample))
+    for picture in pictures:
+        # Some paths may be staler than others, but all lead to one folder.
+        options = (
+            find(picture.file, ways[0][0], n)
+            for n in range(ways[0][1], picture.file.count("/") + 2)
+        )
+        found = find(picture.file, *ways[0]) or next(filter(None, options), None)
+        picture.file = os.path.normpath(found or Path(ways[0][0], listed_path(picture.file)))
+
+
+def as_coco(pictures: list[Picture], category_ids: dict[str, int]) -> dict[str, Any]:
+    """Checked pictures as COCO JSON that `read_file` reads back the same."""
+    annotations: list[dict[str, Any]] = []
+    for picture in pictures:
+        for label, (x0, y0, x1, y1), _, crowd, difficult, area in picture.annotations:
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": picture.id,
+                    "category_id": category_ids[label],
+                    "bbox": [x0, y0, x1 - x0, y1 - y0],
+                    "area": area or (x1 - x0) * (y1 - y0),
+                    "iscrowd": int(crowd),
+                    "difficult": int(difficult),
+                }
+            )
+    return {
+        "info": {},
+        "images": [
+            {"id": x.id, "file_name": x.file, "width": x.width, "height": x.height}
+            for x in pictures
+        ],
+        "annotations": annotations,
+        "categories": [{"id": own_id, "name": name} for name, own_id in category_ids.items()],
+    }

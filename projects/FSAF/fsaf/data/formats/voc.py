@@ -1,0 +1,91 @@
+"""Pascal VOC XML: the classic layout with ImageSets, or labelImg's files beside the pictures."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from defusedxml import ElementTree
+
+from ...errors import UserError
+from ..folder import SPLIT_WORDS, Folder, listed_path, plain, read_lines, read_text
+from ..records import Annotation, Picture, Problem, Split, class_name, flag, number
+from .per_picture import read_each
+
+NAME = "Pascal VOC XML"
+
+
+def evidence(folder: Folder) -> list[Path]:
+    def is_voc(file: Path) -> bool:  # A damaged file is known by its picture.
+        return folder.has_picture_for(file) or bool(
+            re.search(r"<annotation\b", read_text(file, 4096))
+        )
+
+    return list(filter(is_voc, folder.files(".xml")))
+
+
+def is_image_set(file: Path) -> bool:
+    return file.suffix == ".txt" and "ImageSets" in file.parts[-3:-1]
+
+
+def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
+    lists = [file for file in folder.files(".txt") if is_image_set(file)]
+    lists = [file for file in lists if file.parent.name == "Main"] or lists
+    lists = [file for file in lists if file.stem.lower() in (*SPLIT_WORDS, "trainval")]
+    if not lists or len(files) == 1:
+        return read_each(folder, folder.by_split(files), _read_picture)
+    if other := next((file for file in lists if file.parent != lists[0].parent), None):
+        raise UserError(f"{lists[0]} and {other} split different data sets. Give one's folder.")
+
+    named = {
+        SPLIT_WORDS.get(file.stem.lower(), "trainval"): _members(file, files) for file in lists
+    }
+    both, held_out = named.pop("trainval", []), set(named.get("val", []))
+    named["train"] = named.get("train") or [file for file in both if file not in held_out]
+    splits = read_each(folder, {k: v for k, v in named.items() if v}, _read_picture, whole=False)
+    for file in sorted(set(files).difference(*named.values())):
+        note = Problem("note", "left out, since ImageSets lists it in no split", str(file))
+        next(iter(splits.values())).problems.append(note)
+    return splits
+
+
+def read_image_set(file: Path) -> Split:
+    folder = Folder(next(x for x in file.parents if x.name == "ImageSets").parent)
+    members = _members(file, evidence(folder))
+    return read_each(folder, {"train": members}, _read_picture, whole=False)["train"]
+
+
+def _members(image_set: Path, files: list[Path]) -> list[Path]:
+    by_stem = {plain(file.stem): file for file in files} | {file.stem: file for file in files}
+    members = []
+    for name in map(listed_path, read_lines(image_set)):
+        keys = (name.name, plain(name.name), plain(name.stem))
+        absent = (files[0] if files else image_set).with_name(f"{name.name}.xml")
+        members.append(next((by_stem[key] for key in keys if key in by_stem), absent))
+    return list(dict.fromkeys(members))
+
+
+def _read_picture(folder: Folder, file: Path, split: Split) -> Picture:
+    data = file.read_bytes().lstrip()
+    # The parser honours a declared encoding, but an editor that saves as UTF-16 declares none.
+    root = ElementTree.fromstring(read_text(file).lstrip() if b"\0" in data[:8] else data)
+    if root.tag != "annotation":
+        raise ValueError(f"it holds <{root.tag}>, not <annotation>")
+    width, height = (int(number(_text(root, f"size/{x}") or 0)) for x in ("width", "height"))
+    picture = Picture(
+        str(folder.picture_for(file, _text(root, "filename"))), str(file), width, height
+    )
+    for place, entry in enumerate(root.findall("object"), 1):
+        with split.reading(file, f"object {place}"):
+            sides = {x: _text(entry, f"bndbox/{x}") for x in ("xmin", "ymin", "xmax", "ymax")}
+            if absent := [name for name, text in sides.items() if not text]:
+                raise KeyError(absent[0])
+            x0, y0, x1, y1 = map(number, sides.values())
+            label, difficult = class_name(_text(entry, "name")), flag(_text(entry, "difficult"))
+            picture.annotations.append(
+                Annotation(label, (x0, y0, x1, y1), place, difficult=difficult)
+            )
+    return picture
+
+
+def _text(element: Any, path: str) -> str:
+    return (element.findtext(path) or "").strip()

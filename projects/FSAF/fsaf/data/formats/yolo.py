@@ -1,0 +1,100 @@
+"""YOLO text: rows of a class's index and a box or polygon, in shares of the picture's size."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+from ...errors import UserError
+from ..folder import Folder, plain, read_text, swap_folder
+from ..records import Annotation, Picture, Problem, Split, bounds, number
+from .yolo_names import Names, names_classes, names_for, pictures_by_split
+
+__all__ = ["NAME", "evidence", "names_classes", "read"]
+
+NAME = "YOLO text"
+LARGEST_SHARE = 2  # A box may reach outside the picture, but a larger number is in pixels.
+
+
+def evidence(folder: Folder) -> list[Path]:
+    """Labels files with rows. A list of classes alone shows nothing: other tools keep one too."""
+    folder_of_labels = _labels_folder(folder.root)
+    beside = Folder(folder_of_labels).files(".txt") if folder_of_labels != folder.root else []
+    return [file for file in (*folder.files(".txt"), *beside) if _has_rows(file)]
+
+
+def _has_rows(file: Path) -> bool:
+    row = r"\s*-?\d[\d.]*([ \t,;]+[-+.\d][-+.,\deE]*){3}"
+    return bool(re.match(row, read_text(file, 1024)))
+
+
+def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
+    given = files[0] if names_classes(files[0]) else None
+    with_rows = evidence(folder) if given else files
+    pictures = folder.pictures or Folder(swap_folder(folder.root, "labels", "images")).pictures
+    listing = cache(
+        lambda place: {plain(x.name): x for x in place.iterdir()} if place.is_dir() else {}
+    )
+    names_in = cache(lambda place: names_for(place, folder.root, given))
+
+    def labels_of(picture: Path) -> Path | None:
+        name = f"{picture.stem}.txt"
+        for place in (_labels_folder(picture.parent), picture.parent, picture.parent / "labels"):
+            if (place / name).is_file():
+                return place / name
+            if plain(name) in listing(place):
+                return listing(place)[plain(name)]
+        return None
+
+    labels = {picture: labels_of(picture) for picture in pictures}
+    # A picture with no labels is background, unless it lies apart from all labelled ones.
+    places = {picture.parent for picture, file in labels.items() if file}
+    places |= {
+        x for x in {y.parent for y in pictures} if folder.split_of(x) or _labels_folder(x) != x
+    }
+    members = [picture for picture in pictures if picture.parent in places]
+    top = names_in(with_rows[0].parent if with_rows else folder.root)
+    splits = {}
+    for name, own in pictures_by_split(folder, members, top).items():
+        split = splits[name] = Split()
+        for picture in own:
+            file = labels.get(picture) or labels_of(picture)
+            names = names_in(file.parent) if file else top
+            for label in names.classes:
+                split.category_ids.setdefault(label, len(split.category_ids))
+            split.pictures.append(Picture(str(picture), str(file or picture), fractional=True))
+            if file:
+                with split.reading(file):
+                    split.pictures[-1].annotations = _read_rows(file, names, split)
+    first = next(iter(splits.values()), None) or splits.setdefault("train", Split())
+    for file in sorted(set(with_rows) - set(labels.values())):
+        first.problems.append(Problem("error", "add its picture, or remove it", str(file)))
+    return splits
+
+
+def _labels_folder(pictures_folder: Path) -> Path:
+    return swap_folder(pictures_folder, "images", "labels")
+
+
+def _read_rows(file: Path, names: Names, split: Split) -> list[Annotation]:
+    annotations = []
+    for line, row in enumerate(read_text(file).splitlines(), 1):
+        if not row.strip():
+            continue
+        with split.reading(file, f"line {line}"):
+            fields = [field.rstrip(",;") for field in row.split()]
+            index, *values = map(number, fields if len(fields) > 1 else re.split("[,;]", row))
+            if not (index.is_integer() and 0 <= index < len(names.classes)):
+                last = len(names.classes) - 1
+                raise UserError(f"class {index:g} is not one of the 0 to {last} in {names.file}")
+            values = values[:4] if names.has_key_points else values
+            if any(LARGEST_SHARE < abs(value) < float("inf") for value in values):
+                raise UserError("its numbers look like pixels; divide them by the picture's size")
+            if len(values) == 4:
+                x, y, width, height = values
+                box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+            elif len(values) >= 6 and len(values) % 2 == 0:
+                box = bounds(values[0::2], values[1::2])
+            else:
+                raise UserError("a row is a class, then x y width height or a polygon's points")
+            annotations.append(Annotation(names.classes[int(index)], box, line))
+    return annotations

@@ -1,0 +1,146 @@
+"""What `fsaf check` tells about a data set: as text, and as one self-contained page."""
+
+import base64
+import io
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+from matplotlib.ticker import ScalarFormatter
+from tabulate import tabulate
+
+from ..data import Dataset, read_picture
+from ..data.catalog import class_names_in
+from ..data.records import Picture, Problem
+from ..files import write_text
+
+SAMPLES_PER_SPLIT = 6
+MOST_PROBLEMS_ON_PAGE = 2000
+
+
+def problems_of(dataset: Dataset) -> list[Problem]:
+    """Errors first."""
+    problems = [problem for split in dataset.splits.values() for problem in split.problems]
+    return sorted(
+        problems, key=lambda problem: ("error", "repaired", "note").index(problem.severity)
+    )
+
+
+def _counts(dataset: Dataset) -> dict[str, list[tuple[int, int]]]:
+    """For each class, its pictures and boxes in each split."""
+    columns = []
+    for split in dataset.splits.values():
+        labels = [[a.label for a in picture.annotations] for picture in split.pictures]
+        pictures = Counter(label for own in labels for label in set(own))
+        columns.append((pictures, Counter(label for own in labels for label in own)))
+    return {name: [(p[name], b[name]) for p, b in columns] for name in class_names_in(dataset)}
+
+
+def _totals(dataset: Dataset) -> list[tuple[int, int]]:
+    splits = dataset.splits.values()
+    return [(len(x.pictures), sum(len(p.annotations) for p in x.pictures)) for x in splits]
+
+
+def describe(dataset: Dataset) -> str:
+    rows = [*_counts(dataset).items(), ("(all)", _totals(dataset))]
+    headers = [f"{split} {unit}" for split in dataset.splits for unit in ("pictures", "boxes")]
+    cells = [[name, *(str(n) for pair in pairs for n in pair)] for name, pairs in rows]
+    alignment = ["left", *["right"] * len(headers)]
+    table = tabulate(cells, ["class", *headers], disable_numparse=True, colalign=alignment)
+    problems = [f"{problem.severity}: {problem}" for problem in problems_of(dataset)]
+    return "\n".join(
+        [f"{dataset.path} is {dataset.format}.\n", table, "", *(problems or ["No problems."])]
+    )
+
+
+def write_page(dataset: Dataset, input_sizes: tuple[int, int], file: Path) -> None:
+    """`input_sizes` are the shorter and the greatest longer side to which pictures are resized."""
+    readable = {k: [x for x in v.pictures if x.digest] for k, v in dataset.splits.items()}
+    counts, problems = _counts(dataset), problems_of(dataset)
+    hues = {name: round(360 * (index * 0.618 % 1)) for index, name in enumerate(counts)}
+    samples = {}
+    for name, pictures in readable.items():
+        pictures = [picture for picture in pictures if picture.annotations] or pictures
+        spread = np.linspace(0, len(pictures) - 1, min(SAMPLES_PER_SPLIT, len(pictures)))
+        samples[name] = [_sample(pictures[int(index)]) for index in spread]
+    templates = Environment(loader=PackageLoader("fsaf.report", "templates"), autoescape=True)
+    page = templates.get_template("dataset.html").render(
+        dataset=dataset,
+        counts=counts,
+        totals=_totals(dataset),
+        most=max([1, *(sum(boxes for _, boxes in pairs) for pairs in counts.values())]),
+        hues=hues,
+        problems=problems[:MOST_PROBLEMS_ON_PAGE],
+        more_problems=max(0, len(problems) - MOST_PROBLEMS_ON_PAGE),
+        samples=samples,
+        input_sizes=input_sizes,
+        plot=_sizes_plot([x for pictures in readable.values() for x in pictures], *input_sizes),
+    )
+    write_text(file, page)
+
+
+def _sample(picture: Picture) -> dict[str, Any]:
+    bgr = read_picture(picture.file, (picture.height, picture.width))
+    scale = min(1, 560 / max(bgr.shape))
+    size = [max(1, round(side * scale)) for side in (picture.width, picture.height)]
+    jpeg = cv2.imencode(".jpg", cv2.resize(bgr, size, interpolation=cv2.INTER_AREA))[1]
+    boxes = []
+    for annotation in picture.annotations[:500]:
+        x0, y0, x1, y1 = 100 * np.divide(annotation.box, [picture.width, picture.height] * 2)
+        place = f"left:{x0:.2f}%;top:{y0:.2f}%;width:{x1 - x0:.2f}%;height:{y1 - y0:.2f}%"
+        boxes.append((annotation.label, place))
+    return {"name": Path(picture.file).name, "jpeg": _base64(jpeg.tobytes()), "boxes": boxes}
+
+
+def _sizes_plot(pictures: list[Picture], shorter: int, longer: int) -> str:
+    sides = [
+        ((a.box[2] - a.box[0]) * scale, (a.box[3] - a.box[1]) * scale)
+        for x in pictures
+        for scale in [min(shorter / min(x.width, x.height), longer / max(x.width, x.height))]
+        for a in x.annotations
+    ]
+    width, height = np.array(sides).reshape(-1, 2).T
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    sizes, shapes = figure.subplots(1, 2)
+    sizes.hist(np.sqrt(width * height).clip(2, 2048), np.geomspace(2, 2048, 61))
+    sizes.set(title="Sizes, and the level that each size suggests", ylabel="Boxes", xlim=(2, 2048))
+    sizes.set(xlabel="√(width × height), in pixels of the network's input")
+    edges = [2, 8, 112, 224, 448, 896, 2048]
+    for name, low, high in zip(
+        ["below one\ncell of P3", "P3", "P4", "P5", "P6", "P7"], edges, edges[1:], strict=False
+    ):
+        sizes.axvline(low, color="grey", lw=0.8)
+        sizes.text(
+            (low * high) ** 0.5,
+            0.98,
+            name,
+            ha="center",
+            va="top",
+            transform=sizes.get_xaxis_transform(),
+        )
+    sizes.margins(y=0.15)
+
+    every = len(width) // 20_000 + 1
+    shapes.scatter(width[::every], height[::every], s=6, alpha=0.35)
+    for stride in (8, 32, 128):
+        shapes.plot([stride, stride, 2048], [2048, stride, stride], color="grey", lw=0.8)
+        shapes.text(
+            1900, stride * 1.08, f"a cell of P{stride.bit_length() - 1}", ha="right", color="grey"
+        )
+    shapes.set(title="Shapes", xlabel="Width", ylabel="Height", xlim=(2, 2048), ylim=(2, 2048))
+    shapes.set_yscale("log", base=2)
+    shapes.yaxis.set_major_formatter(ScalarFormatter())
+    for axes in (sizes, shapes):
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(ScalarFormatter())
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=100)
+    return _base64(stream.getvalue())
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
