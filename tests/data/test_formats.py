@@ -187,6 +187,18 @@ def test_a_picture_that_labelimg_skipped_is_left_out_and_named(root):
     ]
 
 
+def test_a_validation_split_is_never_trained_on_for_want_of_another(root):
+    write(export("classic voc", SAMPLE, root) / "ImageSets/Main/train.txt", "")
+    with pytest.raises(UserError, match="has no train split, only val"):
+        load_dataset(root).usable("train")
+
+
+def test_stray_characters_in_data_yaml(root):
+    file = export("ultralytics yolo", SAMPLE, root) / "data.yaml"
+    replace_in(file, "  3: 007", '\t3:\N{NO-BREAK SPACE}"007\\0\\e"')
+    assert read_back(root) == SAMPLE
+
+
 def test_voc_trainval_less_val_is_train(root):
     sets = export("classic voc", SAMPLE, root) / "ImageSets/Main"
     write(sets / "trainval.txt", (sets / "train.txt").read_text() + "\nc.jpg\n")

@@ -95,7 +95,7 @@ def evaluate(args: Namespace) -> None:
     folder = _output_folder(args.output or as_settings(args.rest).get("OUTPUT_DIR"), "eval")
     if not args.split and len(splits) == 1:
         parts = folder.absolute() / HOLDOUT
-        if repeat_hold_out(dataset.usable("train"), checkpoint.parent / HOLDOUT, parts):
+        if repeat_hold_out(dataset.usable(split), checkpoint.parent / HOLDOUT, parts):
             logger.info("The model trained on most of this data, so only the rest is scored.")
             cfg.DATASETS.TEST = (str(parts / "val.json"),)
     apply_overrides(cfg, args.rest)

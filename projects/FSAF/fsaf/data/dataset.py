@@ -32,8 +32,8 @@ class Dataset:
     _announced: set[str] = field(default_factory=set)
 
     def split_name(self, wanted: str) -> str:
-        """`wanted`, or the only split that there is."""
-        if len(self.splits) > 1 and wanted not in self.splits:
+        """`wanted`; or, to evaluate on, the only split that there is."""
+        if wanted not in self.splits and (len(self.splits) > 1 or wanted == "train"):
             raise UserError(f"{self.path} has no {wanted} split, only {' and '.join(self.splits)}.")
         return wanted if wanted in self.splits else next(iter(self.splits))
 

@@ -67,7 +67,8 @@ class Split:
 
 def class_name(value: object) -> str:
     """A class name is always text, and the same however its accents were composed."""
-    name = unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
+    text = unicodedata.normalize("NFC", "" if value is None else str(value))
+    name = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()  # nothing that drives a terminal
     if not name:
         raise ValueError("a class name is empty")
     return name

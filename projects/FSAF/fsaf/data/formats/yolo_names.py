@@ -49,7 +49,8 @@ def _read(file: Path) -> Names:
         return Names(file, [class_name(line) for line in read_lines(file)], {})
     try:
         # This loader builds only text, lists and maps: it runs nothing, and "no" stays "no".
-        content = yaml.load(read_text(file).replace("\t", " "), yaml.BaseLoader)
+        text = read_text(file).replace("\t", "  ").replace("\N{NO-BREAK SPACE}", " ")
+        content = yaml.load(text, yaml.BaseLoader)
         names = content["names"]
         if isinstance(names, dict):
             by_index = {float(index): name for index, name in names.items()}
