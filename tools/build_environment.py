@@ -6,6 +6,7 @@ It runs on the machine's own Python, so it imports only the standard library at 
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import fcntl
 import os
 import shutil
@@ -16,19 +17,41 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / "environment.yml"
+DETECTRON2 = "detectron2=0.6"
 
 
 def pip_install(python: str | Path, *arguments: str) -> None:
     subprocess.run([str(python), "-m", "pip", "install", "--quiet", *arguments], check=True)
 
 
-def create_with_micromamba(prefix: Path) -> None:
+def has_gpu() -> bool:
+    """Whether NVIDIA's driver answers. CONDA_OVERRIDE_CUDA, as conda reads it, outranks that."""
+    if "CONDA_OVERRIDE_CUDA" in os.environ:
+        return bool(os.environ["CONDA_OVERRIDE_CUDA"])
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def create(prefix: Path, build: str) -> None:
+    """The build is named, because a solver that is left to choose may take the CPU's on a GPU."""
+    shutil.rmtree(prefix, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, ENVIRONMENT.name)
+        file.write_text(ENVIRONMENT.read_text().replace(DETECTRON2, f"{DETECTRON2}={build}*"))
+        (create_with_micromamba if shutil.which("micromamba") else create_with_rattler)(
+            prefix, file
+        )
+
+
+def create_with_micromamba(prefix: Path, file: Path) -> None:
     command = ["micromamba", "create", "--yes", "--quiet", "--override-channels"]
-    command += ["--channel", "conda-forge", "--prefix", str(prefix), "--file", str(ENVIRONMENT)]
+    command += ["--channel", "conda-forge", "--prefix", str(prefix), "--file", str(file)]
     subprocess.run(command, check=True)
 
 
-def create_with_rattler(prefix: Path) -> None:
+def create_with_rattler(prefix: Path, file: Path) -> None:
     """py-rattler is a conda solver and installer that comes from PyPI."""
     with tempfile.TemporaryDirectory() as tools:
         pip_install(sys.executable, "--target", tools, "py-rattler", "pyyaml")
@@ -36,17 +59,17 @@ def create_with_rattler(prefix: Path) -> None:
         import rattler
         import yaml
 
-        environment = yaml.safe_load(ENVIRONMENT.read_text())
+        environment = yaml.safe_load(file.read_text())
         *conda_packages, from_pypi = environment["dependencies"]
 
-        async def create() -> None:
+        async def solve_and_install() -> None:
             machine = rattler.VirtualPackage.detect()
             records = await rattler.solve(
                 environment["channels"], conda_packages, virtual_packages=machine
             )
             await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
 
-        asyncio.run(create())
+        asyncio.run(solve_and_install())
     pip_install(prefix / "bin/python", *from_pypi["pip"])
 
 
@@ -58,9 +81,12 @@ def main(prefix: Path, recipe: str) -> None:
             return
         print(f"Building the environment in {prefix}. This happens once.", flush=True)
         os.environ.update(PIP_ROOT_USER_ACTION="ignore", PYTHONNOUSERSITE="1")
-        shutil.rmtree(prefix, ignore_errors=True)
-        create = create_with_micromamba if shutil.which("micromamba") else create_with_rattler
-        create(prefix)
+        try:
+            create(prefix, "cuda" if has_gpu() else "cpu")
+        except Exception:  # Each solver has errors of its own.
+            if has_gpu():
+                print("The CUDA build failed. For the CPU's, set CONDA_OVERRIDE_CUDA=''.")
+            raise
         pip_install(prefix / "bin/python", "--no-build-isolation", "--editable", str(ROOT))
         stamp.write_text(recipe)
 

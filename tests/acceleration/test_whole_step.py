@@ -89,6 +89,7 @@ def test_one_compilation_serves_all_sizes_and_trains_as_eager_code_does(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_prediction_equals_eager(device):
     settings = {"MODEL.DEVICE": device, "MODEL.RETINANET.TOPK_CANDIDATES_TEST": 8}
+    settings["MODEL.FPN.OUT_CHANNELS"] = 32  # A CPU has another convolution for tiny inputs.
     plain, compiled = (
         lively(tiny_model(settings | {"MODEL.FSAF.COMPILE": mode})).eval()
         for mode in ("never", "always")

@@ -69,11 +69,12 @@ def shrink_input(cfg: CfgNode) -> None:
             *_, width, height = BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYWH_ABS)
             sizes[a["category_id"]].append(scale * math.sqrt(abs(width * height)))
     small = min((float(np.percentile(own, 10)) for own in sizes.values()), default=0)
-    # In eighths, which keeps the usual sizes on multiples of 32.
+    # In eighths, so that a few more boxes seldom change it.
     factor = max(LEAST_SCALE, math.ceil(8 * wanted / max(small, wanted)) / 8)
     if factor < 1:
-        for key in ("MAX_SIZE_TRAIN", "MIN_SIZE_TEST", "MAX_SIZE_TEST"):
-            keys[key] = round(keys[key] * factor)
+        keys.MIN_SIZE_TEST = round(keys.MIN_SIZE_TEST * factor)
+        for key in ("MAX_SIZE_TRAIN", "MAX_SIZE_TEST"):  # A batch is padded to multiples of 32.
+            keys[key] = 32 * max(1, int(keys[key] * factor / 32))
         keys.MIN_SIZE_TRAIN = tuple(round(size * factor) for size in keys.MIN_SIZE_TRAIN)
         cfg.TEST.AUG.MIN_SIZES = tuple(round(size * factor) for size in cfg.TEST.AUG.MIN_SIZES)
         logger.info(f"The objects are large, so the input's sizes shrink to {factor:.0%}.")
