@@ -14,6 +14,7 @@ dependencies:
       - opencv-python-headless # conda-forge's default build brings all of Qt
       - defusedxml
       - huggingface_hub
+      - msgspec
       - safetensors
       - pytest
       - hypothesis

@@ -3,7 +3,7 @@
     ./run python benchmarks/loading.py
 
 The data is generated: 7.3 boxes per picture, and a tiny JPEG behind every name. Each measurement
-runs in a process of its own, from the path to records in Detectron2's format.
+runs in a process of its own.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import json
 import multiprocessing
 import os
 import resource
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -28,6 +27,8 @@ from detectron2.data.datasets import load_coco_json
 import fsaf.data
 from fsaf.config import load_config
 from fsaf.console import start_logging
+from fsaf.data.dataset import paused_garbage_collection
+from fsaf.data.formats import read_any
 
 PICTURES, BOXES, SIDE = 118_000, 860_000, 64
 
@@ -67,13 +68,20 @@ def with_fsaf(folder: Path) -> list[Any]:
     return DatasetCatalog.get(fsaf.register_dataset(folder / "train.json")["train"])
 
 
-def measure(read: Callable[[Path], list[Any]], folder: Path) -> tuple[float, float]:
+def parse_with_fsaf(folder: Path) -> None:
+    """The reader by itself. Like the peer, it checks no box and opens no picture."""
+    with paused_garbage_collection():
+        read_any(folder / "train.json")
+
+
+def measure(read: Callable[[Path], Any], folder: Path) -> tuple[float, float]:
     """Seconds, and the rise of the peak memory in MB."""
     start_logging(speak=False)
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     records = read(folder)
     seconds = time.perf_counter() - start
-    assert sum(len(record["annotations"]) for record in records) == len(records) * BOXES // PICTURES
+    boxes = sum(len(record["annotations"]) for record in records or [])
+    assert boxes == len(records or []) * BOXES // PICTURES
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
@@ -110,29 +118,29 @@ def main() -> None:
     parser.add_argument("--polygon-points", type=int, default=0, help="COCO's own have about 24")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print("| Pictures | Detectron2 | FSAF | Speed-up | With the first scan | Per worker |")
-    print("|---|---|---|---|---|---|")
+    readers: dict[str, Callable[[Path], Any]] = {
+        "Detectron2's `load_coco_json`": with_detectron2,
+        "FSAF, parsing": parse_with_fsaf,
+        "FSAF, with the checks and Detectron2's records": with_fsaf,
+    }
+    print("| Pictures | Work | Seconds | MB | Speed-up |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         for pictures in (PICTURES // 10, PICTURES):
             folder = Path(scratch, str(pictures))
             alone(generate, folder, pictures, args.polygon_points)
-            first, _ = alone(measure, with_fsaf, folder)
-            rounds = [
-                [alone(measure, read, folder) for read in (with_detectron2, with_fsaf)]
-                for _ in range(args.rounds)
+            first = alone(measure, with_fsaf, folder)
+            runs = [
+                [alone(measure, x, folder) for x in readers.values()] for _ in range(args.rounds)
             ]
-            peer, ours = (
-                [statistics.median(x) for x in zip(*runs, strict=True)]
-                for runs in zip(*rounds, strict=True)
-            )
-            cells = [f"{seconds:.2f} s, {memory:.0f} MB" for seconds, memory in (peer, ours)]
-            cells += [
-                f"{peer[0] / ours[0]:.1f}×",
-                f"{first:.1f} s",
-                f"{alone(worker_memory, folder):.0f} MB",
-            ]
-            print(f"| {pictures:,} | {' | '.join(cells)} |", flush=True)
+            rows = dict(zip(readers, np.median(runs, axis=0), strict=True))
+            rows["The same, when it first scans the pictures"] = first
+            peer = next(iter(rows.values()))[0]
+            for name, (seconds, memory) in rows.items():
+                figures = f"{seconds:.2f} | {memory:.0f} | {peer / seconds:.1f}×"
+                print(f"| {pictures:,} | {name} | {figures} |")
+            worker = alone(worker_memory, folder)
+            print(f"| {pictures:,} | Each loader worker | | {worker:.0f} | |", flush=True)
 
 
 if __name__ == "__main__":

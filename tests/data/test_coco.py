@@ -102,7 +102,7 @@ def test_bad_boxes_are_clipped_or_dropped_and_named(small, caplog):
         (lambda c: c.pop("categories"), "not COCO JSON"),
         (
             lambda c: c["annotations"][1].pop("image_id"),
-            "entry 2 of \"annotations\": it has no 'image_id'",
+            'entry 2 of "annotations": its image_id, None',
         ),
         (lambda c: c["annotations"][0].update(bbox=[1, 2, 3]), "its bbox must be"),
         (lambda c: c["annotations"][0].update(category_id=3), "category_id, 3, is not listed"),

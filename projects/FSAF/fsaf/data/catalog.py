@@ -101,14 +101,14 @@ def _records(split: Split, class_names: list[str]) -> list[Record]:
             "height": picture.height,
             "annotations": [
                 {
-                    "bbox": list(box),
+                    "bbox": list(a.box),
                     "bbox_mode": corners,
-                    "category_id": index[label],
-                    "iscrowd": int(crowd),
-                    "difficult": difficult,
-                    "area": area,
+                    "category_id": index[a.label],
+                    "iscrowd": 1 if a.crowd else 0,
+                    "difficult": a.difficult,
+                    "area": a.area,
                 }
-                for label, box, _, crowd, difficult, area in picture.annotations
+                for a in picture.annotations
             ],
         }
         for picture in split.pictures

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from .records import SPLITS, Annotation, Picture, Problem, Split
 from .scan import Facts
 
@@ -31,14 +33,14 @@ def _check_picture(picture: Picture, facts: Facts, problems: list[Problem]) -> N
         return
     picture.digest = facts.digest
     _settle_size(picture, facts, problems)
-    width, height = picture.width, picture.height
+    width, height = float(picture.width), float(picture.height)  # Like compares quicker with like.
     kept = []
     for annotation in picture.annotations:
         x0, y0, x1, y1 = annotation.box
         if picture.fractional:
-            annotation = annotation._replace(box=(x0 * width, y0 * height, x1 * width, y1 * height))
+            annotation = replace(annotation, box=(x0 * width, y0 * height, x1 * width, y1 * height))
             x0, y0, x1, y1 = annotation.box
-        if 0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height:
+        if 0.0 <= x0 < x1 <= width and 0.0 <= y0 < y1 <= height:
             kept.append(annotation)
         elif repaired := _repair(annotation, picture, problems):
             kept.append(repaired)
@@ -74,13 +76,13 @@ def _repair(annotation: Annotation, picture: Picture, problems: list[Problem]) -
     )
     usable = all(map(math.isfinite, box)) and x0 < x1 and y0 < y1
     if usable and all(abs(a - b) <= ROUNDING for a, b in zip(box, clipped, strict=True)):
-        return annotation._replace(box=(x0, y0, x1, y1))
+        return replace(annotation, box=(x0, y0, x1, y1))
     kind = "clipped a box to the picture" if usable else "dropped a box with no area in the picture"
     corners = ", ".join(f"{x:g}" for x in box)
     name = picture.file.rpartition("/")[2]
     detail = f"annotation {annotation.number}, {annotation.label} at {corners} in {name}"
     problems.append(Problem("repaired", kind, picture.labels_file, detail))
-    return annotation._replace(box=(x0, y0, x1, y1), area=None) if usable else None
+    return replace(annotation, box=(x0, y0, x1, y1), area=None) if usable else None
 
 
 def _check_pairing(split: Split) -> None:
@@ -91,7 +93,10 @@ def _check_pairing(split: Split) -> None:
         if picture.labels_file.endswith(".txt"):
             by_labels[picture.labels_file].append(picture.file)
     for file, entries in by_picture.items():
-        if len(entries) > 1 and len({tuple(a[:2] for a in x.annotations) for x in entries}) > 1:
+        if (
+            len(entries) > 1
+            and len({tuple((a.label, a.box) for a in x.annotations) for x in entries}) > 1
+        ):
             places = " and ".join(dict.fromkeys(entry.labels_file for entry in entries))
             kind = "is labelled twice, in different ways. Keep one"
             split.problems.append(Problem("error", kind, file, f"in {places}"))

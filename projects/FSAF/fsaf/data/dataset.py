@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
 
+import msgspec
+
 from ..console import logger
 from ..errors import UserError
 from .checks import check
@@ -87,7 +89,7 @@ def load_dataset(data: str | Path) -> Dataset:
         picture_stamps = {picture.file: stamp(picture.file) for picture in pictures}
         check(splits, scan(picture_stamps, path))
     stamps |= picture_stamps
-    version = hashlib.sha256(repr(sorted(stamps.items())).encode(errors="replace")).hexdigest()
+    version = hashlib.sha256(msgspec.json.encode(list(stamps.values()))).hexdigest()
     ordered = {name: splits[name] for name in SPLITS if name in splits}
     _loaded[path] = Dataset(path, format_name, ordered, stamps, listing, version)
     return _loaded[path]

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 SPLITS = ("train", "val", "test")
 
 
-class Annotation(NamedTuple):
+class Annotation(Struct, frozen=True, gc=False):  # several times quicker to make than a NamedTuple
     label: str
     box: tuple[float, float, float, float]  # x0, y0, x1, y1
     number: int  # its place in its file, from 1, for messages

@@ -2,13 +2,13 @@
 
 import contextlib
 import hashlib
-import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+import msgspec
 
 from ..console import Progress
 from ..errors import UserError
@@ -40,8 +40,8 @@ def scan(stamps: dict[str, Stamp], source: Path) -> dict[str, Facts]:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = home / "fsaf" / f"scan-1-{hashlib.sha256(bytes(source)).hexdigest()[:20]}.json"
     facts = {}
-    with contextlib.suppress(OSError, ValueError):
-        for file, (seen, known) in json.loads(cache.read_bytes()).items():
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        for file, (seen, known) in msgspec.json.decode(cache.read_bytes()).items():
             if tuple(seen) == stamps.get(file):
                 facts[file] = Facts(*known)
     if new := [file for file in stamps if file not in facts]:

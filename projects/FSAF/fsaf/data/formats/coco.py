@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from msgspec.structs import astuple
 from pycocotools import mask
 
 from ...errors import UserError
@@ -15,6 +17,24 @@ from ..records import Annotation, Picture, Split, bounds, class_name, flag, numb
 from .labelme import is_labelme
 
 NAME = "COCO JSON"
+
+
+class _Entry(msgspec.Struct, gc=False):
+    """An annotation. Its values may be of any type, since people write numbers as text."""
+
+    image_id: Any = None
+    category_id: Any = None
+    bbox: Any = None
+    iscrowd: Any = 0
+    difficult: Any = 0
+    area: Any = None
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")  # most of COCO's bytes, and seldom needed
+
+
+class _Content(msgspec.Struct):
+    images: list[dict[str, Any]]
+    annotations: list[_Entry]
+    categories: list[dict[str, Any]]
 
 
 def evidence(folder: Folder) -> list[Path]:
@@ -45,18 +65,25 @@ def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
     return {split: read_file(file) for split, file in chosen.items()}
 
 
-def read_file(file: Path) -> Split:
+def _parse(file: Path) -> _Content:
+    text = read_text(file)
     try:
-        content = json.loads(read_text(file))
-    except (json.JSONDecodeError, RecursionError) as error:
+        try:
+            return msgspec.json.decode(text, type=_Content)
+        except msgspec.DecodeError:  # Python writes NaN, which is not JSON. It becomes null.
+            return msgspec.json.decode(msgspec.json.encode(json.loads(text)), type=_Content)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{file} is not COCO JSON ({error}). Export it again.") from error
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{file} is not valid JSON ({error}). Export it again.") from error
-    sections = ("images", "annotations", "categories")
-    if not isinstance(content, dict) or not all(isinstance(content.get(x), list) for x in sections):
-        raise UserError(f'{file} is not COCO JSON, with "images", "annotations" and "categories".')
+
+
+def read_file(file: Path) -> Split:
+    content = _parse(file)
     split, source = Split(), str(file)
 
     def each(section: str, take: Callable[[Any, int], None]) -> None:
-        for place, entry in enumerate(content[section], 1):
+        for place, entry in enumerate(getattr(content, section), 1):
             try:  # not split.reading, which is too slow for a million entries
                 take(entry, place)
             except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -71,20 +98,21 @@ def read_file(file: Path) -> Split:
             raise ValueError("an earlier one has the same id")
 
     def add_picture(entry: dict[str, Any], place: int) -> None:
-        width, height = (int(number(entry.get(side) or 0)) for side in ("width", "height"))
+        width, height = int(number(entry.get("width") or 0)), int(number(entry.get("height") or 0))
         picture = Picture(entry["file_name"].strip().replace("\\", "/"), source, width, height)
         if pictures.setdefault(_id(entry["id"]), picture) is not picture:
             raise ValueError("an earlier one has the same id")
 
-    def add_annotation(entry: dict[str, Any], place: int) -> None:
-        picture, label = pictures.get(_id(entry["image_id"])), names.get(_id(entry["category_id"]))
+    def add_annotation(entry: _Entry, place: int) -> None:
+        picture = pictures.get(entry.image_id) or pictures.get(_id(entry.image_id))
+        label = names.get(entry.category_id) or names.get(_id(entry.category_id))
         if picture is None or label is None:
             key = "category_id" if picture else "image_id"
-            raise ValueError(f"its {key}, {entry[key]!r}, is not listed")
-        crowd, difficult, area = entry.get("iscrowd"), entry.get("difficult"), entry.get("area")
-        flags = bool(crowd and flag(crowd)), bool(difficult and flag(difficult))
-        area = area if type(area) is float else number(area or 0)
-        picture.annotations.append(Annotation(label, _box(entry), place, *flags, area or None))
+            raise ValueError(f"its {key}, {getattr(entry, key)!r}, is not listed")
+        crowd = flag(entry.iscrowd) if entry.iscrowd else False
+        difficult = flag(entry.difficult) if entry.difficult else False
+        area = entry.area if type(entry.area) is float else number(entry.area or 0)
+        picture.annotations.append(Annotation(label, _box(entry), place, crowd, difficult, area))
 
     each("categories", add_category)
     each("images", add_picture)
@@ -96,7 +124,7 @@ def read_file(file: Path) -> Split:
         picture.id = own_id
 
     # Roboflow lists the parent of all classes as one more category, with no boxes.
-    entries = [entry for entry in content["categories"] if isinstance(entry, dict)]
+    entries = content.categories
     parents = {
         str(x.get("supercategory")) for x in entries if x.get("supercategory") != x.get("name")
     }
@@ -121,9 +149,9 @@ def _numbers(table: dict[int | str, Any]) -> list[int]:
     return numbers if len(numbers) == len(table) else list(range(1, len(table) + 1))
 
 
-def _box(entry: dict[str, Any]) -> tuple[float, float, float, float]:
-    box = entry.get("bbox")
-    if not (box and any(box)) and (shape := entry.get("segmentation")):
+def _box(entry: _Entry) -> tuple[float, float, float, float]:
+    box = entry.bbox
+    if not (box and any(box)) and (shape := msgspec.json.decode(entry.segmentation)):
         if isinstance(shape, list):
             polygons = shape if isinstance(shape[0], list) else [shape]
             xs, ys = ([number(x) for p in polygons for x in p[axis::2]] for axis in (0, 1))
@@ -135,10 +163,11 @@ def _box(entry: dict[str, Any]) -> tuple[float, float, float, float]:
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError(f"its bbox must be [x, y, width, height], not {box!r}")
     try:
-        x, y, width, height = map(float, box)
-    except (TypeError, ValueError):  # JavaScript writes NaN as null.
+        x, y, width, height = box
+        return x + 0.0, y + 0.0, x + width, y + height
+    except TypeError:  # text; or null, as which NaN is written
         x, y, width, height = (number("nan" if value is None else value) for value in box)
-    return x, y, x + width, y + height
+        return x, y, x + width, y + height
 
 
 def _locate(file: Path, pictures: list[Picture]) -> None:
@@ -164,21 +193,20 @@ def _locate(file: Path, pictures: list[Picture]) -> None:
         return found and f"{folder}/{found}"
 
     ways.sort(key=lambda way: -sum(bool(find(picture.file, *way)) for picture in sample))
+    home, fewest_skipped = ways[0]
     for picture in pictures:
         # Some paths may be staler than others, but all lead to one folder.
-        options = (
-            find(picture.file, ways[0][0], n)
-            for n in range(ways[0][1], picture.file.count("/") + 2)
-        )
-        found = find(picture.file, *ways[0]) or next(filter(None, options), None)
-        picture.file = os.path.normpath(found or Path(ways[0][0], listed_path(picture.file)))
+        for skipped in range(fewest_skipped, fewest_skipped + picture.file.count("/") + 1):
+            if found := find(picture.file, home, skipped):
+                break
+        picture.file = os.path.normpath(found or Path(home, listed_path(picture.file)))
 
 
 def as_coco(pictures: list[Picture], category_ids: dict[str, int]) -> dict[str, Any]:
     """Checked pictures as COCO JSON that `read_file` reads back the same."""
     annotations: list[dict[str, Any]] = []
     for picture in pictures:
-        for label, (x0, y0, x1, y1), _, crowd, difficult, area in picture.annotations:
+        for label, (x0, y0, x1, y1), _, crowd, difficult, area in map(astuple, picture.annotations):
             annotations.append(
                 {
                     "id": len(annotations) + 1,
