@@ -126,11 +126,9 @@ def explain(args: Namespace) -> None:
         raise UserError(f"--object is {args.object}, but {name} has {boxes} boxes.")
     entry["instances"] = entry["instances"][args.object - 1]
     label = predictor.class_names[entry["instances"].gt_classes.item()]
-    pixels = entry["image"].permute(1, 2, 0).numpy()
-    rgb = pixels if cfg.INPUT.FORMAT == "RGB" else pixels[..., ::-1]
     title = f"Object {args.object} of {name} ({label}) trains on the level where its cost is least"
     file = _output_folder(args.output, "explain") / f"{Path(name).stem}-{args.object}-levels.png"
-    plot_regions(predictor.model, entry, rgb, title, file)
+    plot_regions(predictor.model, entry, title, file)
     logger.info(f"See {file}.")
 
 

@@ -28,10 +28,9 @@ STYLES: dict[str, dict[str, Any]] = {
 
 
 @torch.no_grad()
-def plot_regions(
-    model: FSAF, entry: dict[str, Any], rgb: np.ndarray, title: str, file: Path
-) -> None:
-    """Draw how `model` would train on the one object of `entry`, whose pixels are `rgb`."""
+def plot_regions(model: FSAF, entry: dict[str, Any], title: str, file: Path) -> None:
+    """Draw how `model` would train on the one object of `entry`."""
+    grey = entry["image"].float().mean(0).numpy()  # so that only the cells have colour
     head = model.fsaf_head
     assert head is not None
     objects, predictions, selection = model.inspect_selection([entry])
@@ -45,7 +44,7 @@ def plot_regions(
     figure = Figure(figsize=(max(8, 2.6 * len(head.strides)), 4), layout="constrained")
     panels = figure.subplots(1, len(head.strides), squeeze=False)[0]
     for level, (axes, stride) in enumerate(zip(panels, head.strides, strict=True)):
-        _draw_object(axes, rgb, objects.boxes[0, 0].tolist(), stride)
+        _draw_object(axes, grey, objects.boxes[0, 0].tolist(), stride)
         for name in reversed(STYLES):
             mask = masks[name] & (cells.level == level)
             for x, y in zip(cells.x[mask].tolist(), cells.y[mask].tolist(), strict=True):
@@ -64,11 +63,11 @@ def plot_regions(
     figure.savefig(file, dpi=100)
 
 
-def _draw_object(axes: Axes, rgb: np.ndarray, box: list[float], stride: int) -> None:
+def _draw_object(axes: Axes, grey: np.ndarray, box: list[float], stride: int) -> None:
     """The object's box and surroundings, under the level's grid."""
-    height, width = rgb.shape[:2]
+    height, width = grey.shape
     x0, y0, x1, y1 = box
-    axes.imshow(rgb, extent=(0, width, height, 0))
+    axes.imshow(grey, cmap="gray", vmin=0, vmax=255, extent=(0, width, height, 0))
     grid: dict[str, Any] = {"color": "white", "lw": 0.5, "alpha": 0.5}
     axes.vlines(range(0, width + stride, stride), 0, height, **grid)
     axes.hlines(range(0, height + stride, stride), 0, width, **grid)
