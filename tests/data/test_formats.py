@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from detectron2.data import DatasetCatalog
+from detectron2.evaluation import COCOEvaluator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -358,9 +359,12 @@ def test_d10_edited_and_added_labels_are_read_again(root, part):
         assert [box for _, box in read_back(path)["train" if part else "val"]["d"][1]] == boxes
 
 
-def test_a_difficult_object_is_no_crowd_in_the_records(root):
+def test_a_difficult_object_is_a_crowd_only_for_detectron2s_evaluator(root):
     replace_in(export("labelimg voc", SAMPLE, root) / "val/c.xml", "<difficult>0", "<difficult>1")
-    (annotation,) = DatasetCatalog.get(fsaf.register_dataset(root)["val"])[0]["annotations"]
+    name = fsaf.register_dataset(root)["val"]
+    (truth,) = COCOEvaluator(name)._coco_api.anns.values()
+    (annotation,) = DatasetCatalog.get(name)[0]["annotations"]
+    assert (truth["iscrowd"], truth["category_id"]) == (1, annotation["category_id"])
     assert (annotation["iscrowd"], annotation["difficult"]) == (0, True)
     assert json.dumps(annotation["bbox"]) == "[5.0, 5.0, 25.0, 45.0]"
 

@@ -1,4 +1,4 @@
-"""Writing files so that a reader finds the old one or the new one, never a part."""
+"""Where files go, and writing them so that a reader finds the old or the new, never a part."""
 
 import json
 import os
@@ -21,6 +21,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fsaf")
 
 
 def write_text(path: Path, text: str) -> None:

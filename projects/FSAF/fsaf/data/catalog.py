@@ -9,7 +9,9 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from ..errors import UserError, some_of
+from ..files import cache_folder, write_json
 from .dataset import Dataset, load_dataset, paused_garbage_collection
+from .formats.coco import as_coco
 from .records import SPLITS, Split
 
 Record = dict[str, Any]  # one picture in Detectron2's standard format
@@ -86,7 +88,19 @@ def _register(dataset: Dataset, wanted: str, classes: list[str]) -> str:
         own_category_ids=split.category_ids,
         most_objects=max(len(picture.annotations) for picture in split.pictures),
     )
+    if any(a.difficult for picture in split.pictures for a in picture.annotations):
+        _mark_difficult_as_crowd(name, split, classes)
     return name
+
+
+def _mark_difficult_as_crowd(name: str, split: Split, classes: list[str]) -> None:
+    """For Detectron2's own evaluator, which would make its ground truth from the records."""
+    content = as_coco(split.pictures, {label: index for index, label in enumerate(classes)})
+    for annotation in content["annotations"]:
+        annotation["iscrowd"] |= annotation["difficult"]
+    file = cache_folder() / f"{name}.json"
+    write_json(file, content)
+    MetadataCatalog.get(name).json_file = str(file)
 
 
 @paused_garbage_collection()

@@ -12,7 +12,7 @@ import msgspec
 
 from ..console import Progress
 from ..errors import UserError
-from ..files import write_json
+from ..files import cache_folder, write_json
 from .pictures import decode, stored_size
 
 Stamp = tuple[int, int, int] | None
@@ -37,8 +37,7 @@ def stamp(file: str | Path) -> Stamp:
 
 def scan(stamps: dict[str, Stamp], source: Path) -> dict[str, Facts]:
     """Facts for each file. They are cached by `source`, in the user's cache folder."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = home / "fsaf" / f"scan-1-{hashlib.sha256(bytes(source)).hexdigest()[:20]}.json"
+    cache = cache_folder() / f"scan-1-{hashlib.sha256(bytes(source)).hexdigest()[:20]}.json"
     facts = {}
     with contextlib.suppress(OSError, msgspec.DecodeError):
         for file, (seen, known) in msgspec.json.decode(cache.read_bytes()).items():
