@@ -9,6 +9,7 @@ import asyncio
 import ctypes
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / "environment.yml"
-DETECTRON2 = "detectron2=0.6"
 
 
 def pip_install(python: str | Path, *arguments: str) -> None:
@@ -39,7 +39,9 @@ def create(prefix: Path, build: str) -> None:
     shutil.rmtree(prefix, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, ENVIRONMENT.name)
-        file.write_text(ENVIRONMENT.read_text().replace(DETECTRON2, f"{DETECTRON2}={build}*"))
+        # This spelling of a version and a build is the one that both solvers take.
+        spec = rf"- detectron2 \1.* {build}*"
+        file.write_text(re.sub(r"- detectron2=(\S+)", spec, ENVIRONMENT.read_text()))
         (create_with_micromamba if shutil.which("micromamba") else create_with_rattler)(
             prefix, file
         )
