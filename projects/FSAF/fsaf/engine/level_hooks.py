@@ -17,6 +17,7 @@ from ..data import training_records
 from ..data.mapper import Mapper
 from ..files import write_json
 from ..modeling import FSAF, FSAFHead
+from ..modeling.structures import level_number
 from ..report import LEVELS_FILE, plot_levels
 from .hooks import WRITE_PERIOD
 
@@ -38,7 +39,7 @@ class LevelShares(HookBase):
         *on_level, agreeing = np.sum(comm.all_gather(self._head.tally.tolist()), axis=0)
         self._head.tally.zero_()
         if total := sum(on_level):
-            names = [f"selection/P{round(math.log2(stride))}" for stride in self._head.strides]
+            names = [f"selection/P{level_number(stride)}" for stride in self._head.strides]
             counts = dict(zip(names, on_level, strict=True)) | {"selection/as_heuristic": agreeing}
             shares = {name: count / total for name, count in counts.items()}
             self.trainer.storage.put_scalars(**shares, smoothing_hint=False)

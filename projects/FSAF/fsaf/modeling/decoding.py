@@ -1,6 +1,5 @@
 """From dense predictions to detections: the best of each level, then one NMS over them all."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from .structures import Candidates
+from .structures import Candidates, level_number
 
 
 def best_pairs(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -28,8 +27,8 @@ def rows_at(values: Tensor, positions: Tensor) -> Tensor:
 
 
 def level_numbers(like: Tensor, stride: int) -> Tensor:
-    """A tensor full of the level's number: 3 for P3, whose stride is 8."""
-    return torch.full_like(like, round(math.log2(stride)))
+    """A tensor full of the level's number."""
+    return torch.full_like(like, level_number(stride))
 
 
 def merge(parts: Sequence[Candidates]) -> Candidates:

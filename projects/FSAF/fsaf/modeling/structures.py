@@ -6,6 +6,7 @@ Dimensions, here and in the whole package:
 Boxes are (x0, y0, x1, y1) in pixels of the resized image.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -125,6 +126,11 @@ class Candidates(NamedTuple):
     classes: Tensor  # (N, C)
     levels: Tensor  # (N, C): 3 for P3
     anchor_free: Tensor  # (N, C): which branch proposed it
+
+
+def level_number(stride: int) -> int:
+    """3 for P3, whose stride is 8."""
+    return round(math.log2(stride))
 
 
 def flatten_level(output: Tensor, width: int) -> Tensor:

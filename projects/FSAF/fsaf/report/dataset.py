@@ -17,6 +17,7 @@ from ..data import Dataset, read_picture
 from ..data.catalog import class_names_in
 from ..data.records import Picture, Problem
 from ..files import write_text
+from ..modeling.structures import level_number
 
 SAMPLES_PER_SPLIT = 6
 MOST_PROBLEMS_ON_PAGE = 2000
@@ -129,7 +130,7 @@ def _sizes_plot(pictures: list[Picture], shorter: int, longer: int) -> str:
     for stride in (8, 32, 128):
         shapes.plot([stride, stride, 2048], [2048, stride, stride], color="grey", lw=0.8)
         shapes.text(
-            1900, stride * 1.08, f"a cell of P{stride.bit_length() - 1}", ha="right", color="grey"
+            1900, stride * 1.08, f"a cell of P{level_number(stride)}", ha="right", color="grey"
         )
     shapes.set(title="Shapes", xlabel="Width", ylabel="Height", xlim=(2, 2048), ylim=(2, 2048))
     shapes.set_yscale("log", base=2)

@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter, ScalarFormatter
 
+from ..modeling.structures import level_number
+
 LEVELS_FILE = "levels.json"
 
 
@@ -20,7 +22,7 @@ def plot_levels(run: Path) -> Path:
     logged = map(json.loads, metrics.read_text().splitlines() if metrics.exists() else [])
     # A resumed run logs some steps again, and the later line is the one that counts.
     by_step = {row["iteration"] + 1: row for row in logged if "selection/as_heuristic" in row}
-    numbers = np.log2(tracked["strides"]).round().astype(int)
+    numbers = np.array([level_number(stride) for stride in tracked["strides"]])
     plots = {
         "level_shares": lambda axes: _shares(axes, dict(sorted(by_step.items())), numbers),
         "level_changes": lambda axes: _changes(axes, tracked),

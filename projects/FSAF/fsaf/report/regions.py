@@ -12,6 +12,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from ..modeling import FSAF
 from ..modeling.regions import effective_cells
+from ..modeling.structures import level_number
 
 STYLES: dict[str, dict[str, Any]] = {
     "Positive: effective cells on the chosen level": {
@@ -52,7 +53,7 @@ def plot_regions(model: FSAF, entry: dict[str, Any], title: str, file: Path) -> 
                 axes.add_patch(Rectangle(corner, stride, stride, **STYLES[name]))
         cost, chosen = selection.costs[0, 0, level].item(), level == selection.levels[0, 0].item()
         verdict = f"cost {cost:.2f}" if cost < math.inf else "no effective cells"
-        name = f"P{round(math.log2(stride))}, stride {stride}"
+        name = f"P{level_number(stride)}, stride {stride}"
         axes.set_title(
             f"{name}\n{verdict}" + ": chosen" * chosen, weight="bold" if chosen else None
         )
