@@ -13,10 +13,15 @@ dependencies:
   - pip:
       - opencv-python-headless # conda-forge's default build brings all of Qt
       - defusedxml
+      - hotcoco
       - huggingface_hub
       - msgspec
+      - onnx
+      - onnxruntime
+      - onnxscript
       - safetensors
       - pytest
+      - playwright # drives the system's Chromium
       - hypothesis
       - timm # the tests compare backbones with its own
       - ruff

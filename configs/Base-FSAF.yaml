@@ -36,8 +36,12 @@ SOLVER:
   BASE_LR: 0.01
   STEPS: [60000, 80000]
   MAX_ITER: 90000
+  # What those were tuned as. A key that keeps its value here follows a change of batch or length.
+  REFERENCE: {IMS_PER_BATCH: 16, BASE_LR: 0.01, STEPS: [60000, 80000], MAX_ITER: 90000, WARMUP_ITERS: 1000}
+  IMS_PER_PASS: 2 # as on each of the paper's 8 GPUs; fewer GPUs take more passes
   MAX_GRAD_NORM: 10.0
 TEST:
+  EVAL_PERIOD: -1 # as often as costs about 3% of the run
   AUG: # with TEST.AUG.ENABLED, each size and its mirror image
     MIN_SIZES: [400, 500, 600, 700, 900, 1000, 1100, 1200]
     MAX_SIZE: 2000

@@ -17,3 +17,5 @@ SOLVER: # the 1x schedule's pictures, in twice as many steps
   IMS_PER_BATCH: 8
   STEPS: [120000, 160000]
   MAX_ITER: 180000
+  REFERENCE: {IMS_PER_BATCH: 8, STEPS: [120000, 160000], MAX_ITER: 180000}
+  IMS_PER_PASS: 4

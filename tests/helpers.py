@@ -8,7 +8,7 @@ import torch
 from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 
-import fsaf.modeling  # noqa: F401  (registers the META_ARCH)
+import fsaf.modeling  # registers the META_ARCH
 from fsaf.config import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -46,6 +46,18 @@ def tiny_config(settings=None, name="fsaf_R_50_FPN_1x"):
 def tiny_model(settings=None, name="fsaf_R_50_FPN_1x", seed=0):
     torch.manual_seed(seed)
     return build_model(tiny_config(settings, name))
+
+
+def train(settings, resume=False, hooks=(), kind=None):
+    trainer = (kind or fsaf.Trainer)(tiny_config(settings))
+    trainer.register_hooks(hooks)
+    trainer.resume_or_load(resume)
+    trainer.train()
+    return trainer
+
+
+def logged(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.json").read_text().splitlines()]
 
 
 def lively(model, seed=0):

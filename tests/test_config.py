@@ -138,3 +138,24 @@ def test_a_bad_file_is_named_and_never_run(text, tmp_path):
 def test_importing_the_package_and_its_command_is_light():
     program = "import sys, fsaf, fsaf.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_eval_in_detectron2s_own_base_is_not_run_and_the_message_gives_the_sizes(tmp_path):
+    base = tmp_path / "Base-RetinaNet.yaml"
+    code = f"__import__('os').mkdir('{tmp_path}/sprung')"
+    base.write_text(
+        f'MODEL:\n  ANCHOR_GENERATOR:\n    SIZES: !!python/object/apply:eval ["{code}"]'
+    )
+    (tmp_path / "mine.yaml").write_text("_BASE_: Base-RetinaNet.yaml")
+    with pytest.raises(UserError, match=r"Base-RetinaNet\.yaml, line 3") as refusal:
+        load_config(tmp_path / "mine.yaml")
+    assert not (tmp_path / "sprung").exists()
+    base.write_text("MODEL:\n  ANCHOR_GENERATOR:\n    " + str(refusal.value).split("write ")[-1])
+    sizes = load_config(tmp_path / "mine.yaml").MODEL.ANCHOR_GENERATOR.SIZES
+    expected = [x * 2 ** (n / 3) for x in (32, 64, 128, 256, 512) for n in range(3)]
+    assert [size for level in sizes for size in level] == pytest.approx(expected)
+
+
+def test_a_list_whose_default_is_empty_keeps_its_numbers():
+    cfg = load_config("fsaf_demo", ["TEST.EXPECTED_RESULTS", '[["bbox", "AP", 38.5, 0.2]]'])
+    assert cfg.TEST.EXPECTED_RESULTS == [["bbox", "AP", 38.5, 0.2]]

@@ -1,5 +1,8 @@
+import errno
 import os
+import pickle
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -82,23 +85,41 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     checkpointer = Checkpointer(tiny_model(), tiny_config({"OUTPUT_DIR": str(tmp_path)}))
     checkpointer.save("model", iteration=1)
 
-    def full_disk(content, file):
-        file.write(b"half")
-        raise OSError("No space left on device")
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(torch, "save", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"No space.*model\.pth"):
         checkpointer.save("model", iteration=2)
     assert read_checkpoint(tmp_path / "model.pth")["iteration"] == 1
     assert sorted(file.name for file in tmp_path.iterdir()) == ["last_checkpoint", "model.pth"]
 
 
-def test_reading_a_checkpoint_runs_no_code(tmp_path):
+@pytest.mark.parametrize("name", ["trap.pth", "trap.pkl", "trap.pyth"])
+def test_reading_a_checkpoint_runs_no_code(tmp_path, name):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
-    torch.save({"model": Trap()}, tmp_path / "trap.pth")
-    with pytest.raises(UserError, match=r"trap\.pth"):
-        read_checkpoint(tmp_path / "trap.pth")
+    with (tmp_path / name).open("wb") as file:
+        (pickle.dump if name == "trap.pkl" else torch.save)({"model": Trap()}, file)
+    with pytest.raises(UserError, match=name):
+        Checkpointer(tiny_model(), tiny_config()).load(str(tmp_path / name))
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_a_pickle_of_arrays_is_read_and_one_of_objects_is_not(tmp_path, protocol):
+    file, weights = tmp_path / "zoo.pkl", np.arange(6, dtype=np.float32).reshape(2, 3)
+    file.write_bytes(pickle.dumps({"blobs": {"w": weights, "w_momentum": weights}}, protocol))
+    content = read_checkpoint(file)
+    assert (list(content["model"]), content["__author__"]) == (["w"], "Caffe2")
+    assert content["model"]["w"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    file.write_bytes(pickle.dumps({"model": weights.astype(object)}, protocol))
+    with pytest.raises(UserError, match="tensors and plain values"):
+        read_checkpoint(file)
+
+
+def test_numpys_numbers_in_a_trainers_state_do_not_hide_the_weights(tmp_path):
+    torch.save({"model": {"w": torch.ones(1)}, "AP": np.float64(3.5)}, tmp_path / "model.pth")
+    assert read_checkpoint(tmp_path / "model.pth")["AP"] == 3.5

@@ -153,7 +153,7 @@ def test_train_by_epochs_and_resume_with_the_runs_own_config(scenes, tmp_path, c
     fsaf("train", scenes, "--output", "runs/" + scenes.name, "--resume", "--epochs", 2)
     printed = capsys.readouterr().out
     assert "after step 2" in printed
-    assert len(printed.splitlines()) < 12
+    assert len(printed.splitlines()) < 16
     assert torch.load(tmp_path / "runs" / scenes.name / "model_final.pth")["iteration"] == 3
 
 

@@ -78,8 +78,9 @@ def test_without_a_validation_split_a_recorded_share_is_held_out(tmp_path, capsy
 
     fsaf("eval", data / "a", data, "--output", "scored")
     for folder in (data / "a", tmp_path / "scored"):
-        scored = json.loads((folder / "inference/ground_truth.json").read_text())["images"]
-        assert [entry["file_name"] for entry in scored] == held
+        scored = json.loads((folder / "inference/analysis.json").read_text())
+        assert scored["pictures"] == 6
+        assert set() < {picture["file"] for picture in scored["worst"]} <= set(held)
 
 
 def test_a_single_picture_trains_without_validation(tmp_path, capsys):
@@ -100,8 +101,7 @@ def test_a_difficult_object_trains_and_is_a_crowd_in_evaluation(tmp_path):
     fsaf("train", data, *QUICKLY)
     run = tmp_path / "runs/data"
     assert json.loads((run / "metrics.json").read_text().splitlines()[0])["loss_af_box_reg"] > 0
-    truth = json.loads((run / "inference/ground_truth.json").read_text())
-    assert [annotation["iscrowd"] for annotation in truth["annotations"]] == [1]
+    assert json.loads((run / "results.json").read_text())["bbox"]["AP"] is None
 
 
 def test_d11_the_caps_rise_to_fit_a_crowded_picture(run, own_scenes, tmp_path, capsys):

@@ -1,47 +1,141 @@
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
+import signal
+import socket
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from distributed_jobs import STEPS, save_gradients
 from fsaf.cli import main
-from helpers import ROOT, TINY, as_list, gradients, lively, random_batch, tiny_model
+from fsaf.engine import Cluster
+from helpers import TINY, as_list, edit_json, gradients, lively, tiny_config, tiny_model
+from processes import Job, assert_same_weights, saved_steps
+
+SETTINGS = TINY | {
+    "MODEL.RESNETS.NORM": "BN",
+    "MODEL.RETINANET.SCORE_THRESH_TEST": 0.0,
+    "DATALOADER.NUM_WORKERS": 1,
+    "INPUT.MIN_SIZE_TRAIN": (96,),
+    "SOLVER.IMS_PER_BATCH": 4,
+    "SOLVER.IMS_PER_PASS": 1,
+    "SOLVER.MAX_ITER": 40,
+    "SOLVER.CHECKPOINT_PERIOD": 4,
+    "TEST.EVAL_PERIOD": 15,
+}
 
 
-def test_two_processes_average_their_gradients_and_stay_in_step(on_scenes, scenes, tmp_path):
-    settings = map(str, as_list(TINY | on_scenes | {"MODEL.RETINANET.SCORE_THRESH_TEST": 0.0}))
-    program, arguments = Path(__file__).with_name("two_processes.py"), [tmp_path, *settings]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path]),
-        "OMP_NUM_THREADS": "1",
-    }
-    processes = [
-        subprocess.Popen([sys.executable, program, rank, *arguments], env=environment)
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=180) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+def assert_gradients_are_the_mean(folder, device, processes):
+    own, averaged = [], []
+    for rank in range(processes):
+        batch, found = torch.load(folder / f"{rank}.pth", device, weights_only=False)
+        model = lively(tiny_model({"MODEL.DEVICE": device}))
+        for _ in range(STEPS):  # The running count of positives changes with each.
+            passes = [gradients(model, model(part)) for part in (batch[:2], batch[2:])]
+        own += passes
+        averaged.append(found)
+    mean = {name: sum(part[name] for part in own) / len(own) for name in own[0]}
+    torch.testing.assert_close(averaged[0], mean, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(averaged[0], averaged[-1], rtol=0, atol=0)
 
-    own = []
-    for rank in (0, 1):  # The first has no objects.
-        model = lively(tiny_model())
-        own.append(gradients(model, model(random_batch(rank, (4 * rank,) * 2))))
-    (averaged, first), (_, second) = (torch.load(tmp_path / f"{rank}.pth") for rank in (0, 1))
-    torch.testing.assert_close(
-        averaged, {k: (own[0][k] + own[1][k]) / 2 for k in averaged}, rtol=1e-3, atol=1e-4
+
+def test_r8_the_gradient_is_the_mean_of_the_processes_own(tmp_path):
+    cfg = tiny_config({"OUTPUT_DIR": str(tmp_path)})
+    Cluster(2).run(partial(save_gradients, "cpu", tmp_path), cfg)
+    assert_gradients_are_the_mean(tmp_path, "cpu", 2)
+
+
+@pytest.mark.gpu
+def test_the_captured_step_under_nccl(tmp_path):
+    job, count = partial(save_gradients, "cuda", tmp_path), torch.cuda.device_count()
+    if count > 1:
+        Cluster(count).run(job, tiny_config({"OUTPUT_DIR": str(tmp_path), "MODEL.DEVICE": "cuda"}))
+    else:
+        dist.init_process_group("nccl", (tmp_path / "meet").as_uri(), world_size=1, rank=0)
+        try:
+            job()
+        finally:
+            dist.destroy_process_group()
+    assert_gradients_are_the_mean(tmp_path, "cuda", count)
+
+
+def job(data, folder, settings, *options, log="log"):
+    words = ["train", data, "--config", "fsaf_R_50_FPN_1x", "--output", folder, "--resume"]
+    options = options or ("--num-gpus", 2)
+    return Job([*words, *options, *as_list(SETTINGS | settings)], folder.with_suffix(f".{log}"))
+
+
+def machine(data, folder, settings, rank, port):
+    options = ["--num-machines", 2, "--machine-rank", rank, "--dist-url", f"tcp://127.0.0.1:{port}"]
+    return job(data, folder, settings, *options, log=f"log{rank}")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_two_processes_survive_a_signal_and_a_death_and_end_as_two_machines(scenes, tmp_path):
+    unbroken, folder, port = tmp_path / "unbroken", tmp_path / "run", free_port()
+    with (
+        machine(scenes, unbroken, {}, 0, port) as first,
+        machine(scenes, unbroken, {}, 1, port) as second,
+    ):
+        assert (first.wait(), second.wait(), second.output().count("Validation")) == (0, 0, 0)
+        assert "Gloo" not in first.output()
+
+    with job(scenes, folder, {}) as running:
+        running.wait_until(lambda: saved_steps(folder) >= 4)
+        running.signal_all(signal.SIGINT)
+        assert running.wait(30) == 130
+        assert running.output().count(f"It has saved {saved_steps(folder)} steps") == 1
+    with job(scenes, folder, {}) as running:
+        running.wait_until(lambda: saved_steps(folder) >= 20)
+        ranks = sorted(pid for pid, line in running.members().items() if "spawn_main" in line)
+        os.kill(ranks[1], signal.SIGKILL)
+        assert (running.wait(30), running.leftovers()) == (1, {})
+        assert running.output().endswith("with --resume.\n")
+        assert "error: A process was killed by SIGKILL" in running.output()
+        assert "Traceback" not in running.output()
+    with job(scenes, folder, {}) as running:
+        assert running.wait() == 0, running.output()
+    assert_same_weights(folder, unbroken)
+
+    main(
+        ["eval", str(folder / "model_final.pth"), str(scenes), "--output", str(tmp_path / "alone")]
     )
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-    main(["eval", str(tmp_path / "run"), str(scenes), "--output", str(tmp_path / "alone")])
     together, alone = (
-        json.loads((tmp_path / folder / "inference/coco_instances_results.json").read_text())
-        for folder in ("run", "alone")
+        json.loads((tmp_path / name / "inference/coco_instances_results.json").read_text())
+        for name in ("run", "alone")
     )
     assert [x["score"] for x in together] == pytest.approx([x["score"] for x in alone], rel=1e-4)
     assert len(alone) == 600
+
+
+def test_r8_two_processes_stop_early_on_one_validation_picture(own_scenes, tmp_path):
+    def keep_one(content):
+        content["images"] = content["images"][:1]
+        content["annotations"] = [a for a in content["annotations"] if a["image_id"] == 1]
+
+    edit_json(own_scenes / "val.json", own_scenes / "val.json", keep_one)
+    settings = {"SOLVER.BASE_LR": 0, "MODEL.RESNETS.NORM": "FrozenBN"}
+    settings |= {"SOLVER.PATIENCE": 2, "TEST.EVAL_PERIOD": 3}
+    with job(own_scenes, tmp_path / "run", settings) as running:
+        assert running.wait() == 0, running.output()
+        assert "Stopping early after step 9" in running.output()
+    assert torch.load(tmp_path / "run/model_final.pth")["iteration"] == 8
+
+
+def test_a_machine_whose_partner_dies_exits_with_an_error(scenes, tmp_path):
+    folder, port, long = tmp_path / "run", free_port(), {"SOLVER.MAX_ITER": 10**5}
+    with (
+        machine(scenes, folder, long, 0, port) as first,
+        machine(scenes, folder, long, 1, port) as second,
+    ):
+        second.wait_until(lambda: saved_steps(folder) >= 4)
+        first.signal_all(signal.SIGKILL)
+        assert second.wait(30) == 1
+        assert second.output().startswith("error: A process on another machine ended")

@@ -50,7 +50,8 @@ def test_the_same_objects_are_followed_across_a_resume_and_plotted(on_scenes, sc
     assert [look["step"] for look in tracked["looks"]] == [0, 2, 4, 6, 8, 12]
     assert tracked["looks"][-1]["levels"] == [int(size >= 112) for size in sizes]
     plots = {file.stem: Image.open(file).size for file in (folder / "plots").iterdir()}
-    assert plots == dict.fromkeys(["level_shares", "level_changes", "level_by_size"], (880, 484))
+    names = ["losses", "level_shares", "level_changes", "level_by_size"]
+    assert plots == dict.fromkeys(names, (880, 484))
 
 
 def test_tracking_leaves_training_as_it_is(on_scenes, tmp_path):

@@ -4,28 +4,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from detectron2.engine import HookBase
 
 import fsaf
 from fsaf import UserError
 from fsaf.config import load_config
-from fsaf.engine.plan import plan_training
 from fsaf.engine.step import Step
-from helpers import as_list, edit_json, gradients, lively, random_batch, tiny_config, tiny_model
-
-
-def train(settings, resume=False, hooks=()):
-    trainer = fsaf.Trainer(tiny_config(settings))
-    trainer.register_hooks(hooks)
-    trainer.resume_or_load(resume)
-    trainer.train()
-    return trainer
-
-
-class Crash(HookBase):
-    def before_step(self):
-        if self.trainer.iter == 5:
-            raise InterruptedError
+from helpers import (
+    edit_json,
+    gradients,
+    lively,
+    random_batch,
+    tiny_config,
+    tiny_model,
+    train,
+)
 
 
 @pytest.mark.parametrize("limit", [0.0, 0.5])
@@ -38,6 +30,30 @@ def test_a_step_is_plain_gradient_descent_with_the_whole_gradient_clipped(limit)
     for name, slope in slopes.items():
         expected = twin.get_parameter(name) - 0.1 * (limit / norm or 1) * slope
         torch.testing.assert_close(model.get_parameter(name), expected)
+
+
+@pytest.mark.parametrize(("limit", "passes"), [(0, 1), (3, 2), (2, 3), (5, 2), (1, 6)])
+def test_passes_give_the_mean_of_their_gradients_and_losses(limit, passes):
+    model, twin = lively(tiny_model()), lively(tiny_model())
+    batch, size = [entry for seed in range(3) for entry in random_batch(seed)], 6 // passes
+    losses = [twin(batch[n : n + size]) for n in range(0, 6, size)]
+    mean = {name: sum(part[name] for part in losses) / passes for name in losses[0]}
+    step = Step(model, [], torch.optim.SGD(model.parameters(), lr=0), pictures_per_pass=limit)
+    torch.testing.assert_close(step(batch), mean)
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(found, gradients(twin, mean), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("batch", "cure"), [(4, "SOLVER.IMS_PER_PASS from 2 to 1"), (1, "INPUT.MIN_SIZE_TRAIN")]
+)
+def test_running_out_of_gpu_memory_names_the_setting(on_scenes, monkeypatch, batch, cure):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr("fsaf.modeling.FSAF.compute_losses", exhausted)
+    with pytest.raises(UserError, match=f"ran out of memory. Lower {cure}"):
+        train(on_scenes | {"SOLVER.IMS_PER_BATCH": batch})
 
 
 def test_a_run_leaves_its_files(on_scenes):
@@ -64,74 +80,6 @@ def test_a_run_leaves_its_files(on_scenes):
             1,
             ["disc", "block", "wedge", "rod"],
         )
-
-
-def test_the_best_weights_are_kept_also_across_a_resume(on_scenes, monkeypatch):
-    scores = iter([10.0, 30.0, 20.0, 25.0])
-    monkeypatch.setattr(fsaf.Trainer, "test", lambda *_: {"bbox": {"AP": next(scores)}})
-    settings = on_scenes | {"TEST.EVAL_PERIOD": 2}
-    train(settings)
-    train(settings | {"SOLVER.MAX_ITER": 8}, resume=True)
-    best = torch.load(Path(on_scenes["OUTPUT_DIR"], "model_best.pth"))
-    assert (best["AP"], best["iteration"]) == (30, 3)
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "model"), [("sgd", "FSAF"), ("adamw", "FCOS"), ("muon_head", "FSAF")]
-)
-def test_a_resumed_run_ends_as_an_unbroken_one(on_scenes, tmp_path, optimizer, model):
-    settings = on_scenes | {
-        "SOLVER.OPTIMIZER": optimizer,
-        "MODEL.META_ARCHITECTURE": model,
-        "SOLVER.MAX_ITER": 9,
-        "SOLVER.CHECKPOINT_PERIOD": 2,
-    }
-    unbroken = train(settings | {"OUTPUT_DIR": str(tmp_path / "unbroken")})
-    with pytest.raises(InterruptedError):
-        train(settings, hooks=[Crash()])
-    resumed = train(settings | {"SEED": -1}, resume=True)
-    assert resumed.start_iter == 4
-    torch.testing.assert_close(
-        resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0
-    )
-
-
-def test_a_folder_that_holds_a_run_is_not_overwritten(on_scenes):
-    train(on_scenes)
-    files = [file for file in Path(on_scenes["OUTPUT_DIR"]).iterdir() if file.is_file()]
-    before = [file.read_bytes() for file in files]
-    with pytest.raises(UserError, match="already holds a run"):
-        train(on_scenes | {"SEED": 5})
-    assert [file.read_bytes() for file in files] == before
-
-
-def test_a_loss_that_turns_nan_stops_the_run_before_it_is_saved(on_scenes):
-    class Poison(HookBase):
-        def before_step(self):
-            if self.trainer.iter == 3:
-                self.trainer.model.fsaf_head.cls_logits.bias.data.fill_(math.nan)
-
-    with pytest.raises(FloatingPointError, match=r"step 3, loss_af_cls .*\.png"):
-        train(on_scenes | {"SOLVER.CHECKPOINT_PERIOD": 2}, hooks=[Poison()])
-    assert [file.name for file in Path(on_scenes["OUTPUT_DIR"]).glob("*.pth")] == [
-        "model_0000001.pth"
-    ]
-
-
-@pytest.mark.parametrize(
-    ("settings", "schedule"),
-    [
-        ({}, (90000, (60000, 80000), 1000)),
-        ({"SOLVER.MAX_ITER": 90}, (90, (60, 80), 18)),
-        ({"SOLVER.MAX_ITER": 90, "SOLVER.STEPS": (30,), "SOLVER.WARMUP_ITERS": 5}, (90, (30,), 5)),
-        ({"SOLVER.EPOCHS": 9}, (36, (24, 32), 7)),
-        ({"SOLVER.MAX_ITER": 1}, (1, (), 0)),
-    ],
-)
-def test_the_schedule_fits_the_length_of_the_run(on_scenes, settings, schedule):
-    cfg = plan_training(load_config("fsaf_R_50_FPN_1x", as_list(on_scenes | settings)), 1)
-    assert schedule == (cfg.SOLVER.MAX_ITER, cfg.SOLVER.STEPS, cfg.SOLVER.WARMUP_ITERS)
-    assert plan_training(cfg, 1) == cfg
 
 
 @pytest.mark.parametrize(
@@ -178,6 +126,9 @@ def test_m6_each_trainer_key_changes_the_weights(on_scenes, tmp_path, settings):
         {"SOLVER.AMP.ENABLED": True},
         {"SOLVER.IMS_PER_BATCH": 0},
         {"DATASETS.TRAIN": ()},
+        {"SOLVER.IMS_PER_PASS": -1},
+        {"SOLVER.KEEP_CHECKPOINTS": -1},
+        {"SOLVER.PATIENCE": 2, "DATASETS.TEST": ()},
     ],
     ids=str,
 )

@@ -22,6 +22,9 @@ POSITIVE: Requirement = (lambda value: 0 < value < math.inf, "above 0")
 NOT_NEGATIVE: Requirement = (lambda value: 0 <= value < math.inf, "0 or more")
 FRACTION: Requirement = (lambda value: 0 <= value <= 1, "between 0 and 1")
 
+# The keys of SOLVER that are tuned together, each with the value that means "not stated".
+SCHEDULE_KEYS = {"IMS_PER_BATCH": 0, "BASE_LR": 0.0, "MAX_ITER": 0, "STEPS": (), "WARMUP_ITERS": 0}
+
 
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,6 +59,10 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     cfg.SOLVER.MAX_GRAD_NORM = 0.0
     cfg.SOLVER.EPOCHS = 0
+    cfg.SOLVER.IMS_PER_PASS = 0
+    cfg.SOLVER.PATIENCE = 0
+    cfg.SOLVER.KEEP_CHECKPOINTS = 3
+    cfg.SOLVER.REFERENCE = CfgNode(SCHEDULE_KEYS | {"FIXED": []})
     cfg.INPUT.COLOR_JITTER = CfgNode({"BRIGHTNESS": 0.0, "CONTRAST": 0.0, "SATURATION": 0.0})
     cfg.INPUT.SMALL_OBJECT_SIZE = 0
 
@@ -84,6 +91,8 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
     try:
         values = CfgNode.load_yaml_with_base(str(file), allow_unsafe=False)
         settings = list(_flatten(values))
+    except yaml.constructor.ConstructorError as error:
+        raise UserError(_code_in_yaml(file, error)) from error
     except (
         yaml.YAMLError,
         OSError,
@@ -97,6 +106,16 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
         _set(cfg, key, value, f"{file}: ")
     apply_overrides(cfg, overrides)
     return cfg
+
+
+def _code_in_yaml(file: Path, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    place = f"{mark.name}, line {mark.line + 1}," if mark else str(file)
+    message = f"{place} is not plain YAML, and no code in a config is run: {error.problem}."
+    if "apply:eval" not in str(error.problem):
+        return message
+    sizes = [[round(2**n * 2 ** (i / 3), 6) for i in range(3)] for n in range(5, 10)]
+    return f"{message} For RetinaNet's own anchors, write SIZES: {sizes}"
 
 
 def parse_config(text: str, source: Path) -> CfgNode:
@@ -129,6 +148,9 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
         settings = {"INPUT.SMALL_OBJECT_SIZE": 0} | settings  # A size that is asked for stands.
     for key, value in settings.items():
         _set(cfg, key, value)
+    reference = cfg.SOLVER.REFERENCE  # A rate that is asked for stands, even if it is the config's.
+    asked_for = [key for key in SCHEDULE_KEYS if f"SOLVER.{key}" in settings]
+    reference.FIXED = sorted({*reference.FIXED, *asked_for})
 
 
 def _flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -147,7 +169,8 @@ def _set(cfg: CfgNode, key: str, value: Any, source: str = "") -> None:
         hint = f"Did you mean {close[0]}?" if close else "A run's config.yaml lists them all."
         raise UserError(f"{source}{key} is not a config key. {hint}")
     try:
-        value = _like(known[key], value)
+        holds_names = key.startswith("DATASETS.") or key.endswith("CLASS_NAMES")
+        value = _like(known[key], value, holds_names)
     except (ValueError, yaml.YAMLError):
         raise UserError(
             f"{source}{key} takes a value like {known[key]!r}, not {value!r}."
@@ -156,7 +179,7 @@ def _set(cfg: CfgNode, key: str, value: Any, source: str = "") -> None:
     setattr(setting(cfg, section) if section else cfg, name, value)
 
 
-def _like(example: Any, value: Any) -> Any:
+def _like(example: Any, value: Any, holds_names: bool) -> Any:
     """`value`, which may be text as it was typed, in the type of `example`."""
     kind = type(example)
     if isinstance(value, str) and kind is not str:
@@ -166,9 +189,9 @@ def _like(example: Any, value: Any) -> Any:
             value = yaml.safe_load(value) if kind is bool or value.startswith("[") else value
     if kind in (list, tuple):
         items = value if isinstance(value, list | tuple) else [value]
-        if all(isinstance(item, str) for item in example):  # Every empty default holds names.
+        if holds_names or any(isinstance(item, str) for item in example):
             return kind(map(str, items))
-        if not any(isinstance(item, str) for item in items):
+        if not example or not any(isinstance(item, str) for item in items):
             return kind(items)
     elif kind is float and type(value) is int:
         return float(value)
@@ -179,6 +202,12 @@ def _like(example: Any, value: Any) -> Any:
 
 def setting(cfg: CfgNode, key: str) -> Any:
     return reduce(getattr, key.split("."), cfg)
+
+
+def differences(first: CfgNode, second: CfgNode) -> list[str]:
+    """The keys that both have, with different values."""
+    ours, theirs = (dict(_flatten(yaml.safe_load(cfg.dump()))) for cfg in (first, second))
+    return [key for key, value in ours.items() if theirs.get(key, value) != value]
 
 
 def editable_copy(cfg: CfgNode) -> CfgNode:

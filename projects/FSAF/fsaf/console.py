@@ -1,21 +1,24 @@
 """What the user sees: a quiet log, progress, and mistakes without a traceback."""
 
+import errno
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from tqdm import tqdm
 
-from .errors import UserError
+from .errors import Interrupted, UserError
 
 T = TypeVar("T")
 
 logger = logging.getLogger("fsaf")
 SECONDS_BETWEEN_LINES = 30
+MISTAKES = (UserError, FloatingPointError, OSError)
 
 
 class _AboveProgressBar(logging.Handler):
@@ -32,10 +35,16 @@ def start_logging(file: Path | None = None, speak: bool = True) -> None:
         to_file = logging.FileHandler(file, encoding="utf-8")
         to_file.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s"))
     logging.captureWarnings(True)
+    # On a full disk, each line of the log and TensorBoard's thread would print a traceback.
+    logging.raiseExceptions = False
+    threading.excepthook = lambda failure: logging.getLogger("py.warnings").error(
+        f"{failure.thread} failed.", exc_info=failure.exc_value
+    )
     for name in ("fsaf", "detectron2", "fvcore", "iopath", "py.warnings"):
         log = logging.getLogger(name)
         for handler in log.handlers:
-            handler.close()
+            with suppress(OSError):
+                handler.close()
         log.handlers, log.propagate = [to_file], False
         log.setLevel(logging.INFO)
     if speak:
@@ -47,6 +56,7 @@ class Progress:
 
     def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
         self._label, self._total, self._done, self._first = label, total, done, done
+        self._unit = unit
         self._started = self._last_line = time.monotonic()
         self._bar = tqdm(
             desc=label, total=total, initial=done, unit=unit, leave=False, disable=None
@@ -61,7 +71,8 @@ class Progress:
             self._last_line = now
             pace = (now - self._started) / (self._done - self._first)
             left = tqdm.format_interval(pace * (self._total - self._done))
-            logger.info(f"{self._label} {self._done}/{self._total}, {left} left  {note}".rstrip())
+            state = f"{self._done}/{self._total}, {1 / pace:.3g} {self._unit}/s, {left} left"
+            logger.info(f"{self._label} {state}  {note}".rstrip())
 
     def close(self) -> None:
         self._bar.close()
@@ -86,18 +97,28 @@ class WithProgress(Iterable[T]):
             progress.close()
 
 
+def explain(mistake: BaseException) -> str:
+    if isinstance(mistake, OSError) and mistake.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"There is no room to write {mistake.filename or 'the output'}: {mistake.strerror}. "
+            "What was written before is whole. Free some space; a run then goes on with --resume."
+        )
+    # A loader's worker puts its whole traceback in front of the message.
+    return str(mistake).rpartition("UserError: ")[2].strip()
+
+
 @contextmanager
 def reporting_mistakes() -> Iterator[None]:
     """Turn what the user can mend into a short message and a non-zero exit."""
     try:
         yield
-    except (UserError, FloatingPointError, OSError) as error:
-        # A loader's worker puts its whole traceback in front of the message.
-        sys.exit(f"error: {str(error).rpartition('UserError: ')[2].strip()}")
+    except MISTAKES as error:
+        sys.exit(f"error: {explain(error)}")
     except ModuleNotFoundError as error:
         if error.name != "detectron2":
             raise
         sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
-        sys.exit(130)
+    except KeyboardInterrupt as error:
+        stop = error if isinstance(error, Interrupted) else Interrupted()
+        print(f"\n{stop}", file=sys.stderr)
+        sys.exit(128 + stop.number)

@@ -1,11 +1,20 @@
 """Errors that mean "the input is wrong", as opposed to "the program is wrong"."""
 
 import importlib.util
+import signal
 from collections.abc import Iterable
 
 
 class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the cure."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended the job. The message says what was kept."""
+
+    def __init__(self, message: str = "Interrupted.", number: int = signal.SIGINT) -> None:
+        super().__init__(message)
+        self.number = number
 
 
 def require_detectron2() -> None:

@@ -3,7 +3,7 @@
 from .capture import GraphCache
 from .compilation import COMPILE_MODES, compile_for_any_size, should_compile
 from .layers import speed_up_layers
-from .memory import reuse_freed_memory
+from .memory import explaining_lack_of_memory, reuse_freed_memory
 from .precision import PRECISIONS, autocast, network_dtype
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "GraphCache",
     "autocast",
     "compile_for_any_size",
+    "explaining_lack_of_memory",
     "network_dtype",
     "reuse_freed_memory",
     "should_compile",

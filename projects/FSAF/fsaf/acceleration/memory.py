@@ -1,7 +1,13 @@
-"""Keeps the C allocator from handing each step's tensors back to the system."""
+"""Memory: reusing it on a CPU, and running out of it on a GPU."""
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -16,3 +22,15 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def explaining_lack_of_memory(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # cuDNN, cuBLAS and graph capture report it in words of their own.
+        signs = ("out of memory", "ALLOC_FAILED")
+        if isinstance(error, torch.OutOfMemoryError) or any(x in str(error) for x in signs):
+            raise UserError(f"The GPU ran out of memory. {cure}") from error
+        raise

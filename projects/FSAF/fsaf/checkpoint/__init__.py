@@ -2,14 +2,16 @@
 
 from .checkpointer import Checkpointer
 from .hub import HubHandler
-from .stored import BEST, find_checkpoint, last_checkpoint, read_checkpoint, stored_config
+from .reading import read_checkpoint
+from .stored import BEST, FINAL, find_checkpoint, resumable_checkpoint, stored_config
 
 __all__ = [
     "BEST",
+    "FINAL",
     "Checkpointer",
     "HubHandler",
     "find_checkpoint",
-    "last_checkpoint",
     "read_checkpoint",
+    "resumable_checkpoint",
     "stored_config",
 ]

@@ -1,5 +1,6 @@
 """Detectron2's checkpointer, made to write whole files and to refuse weights that do not fit."""
 
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from torch import nn
 
 from ..config import parse_config, setting
 from ..errors import UserError, some_of
-from ..files import atomic_write, write_text
-from .stored import FORMAT_VERSION, LAST, read_checkpoint
+from ..files import write_bytes, write_text
+from .reading import FORMAT_VERSION, read_checkpoint
+from .stored import LAST, numbered_checkpoints
 
 # Weights load cleanly under other values of these keys, and then compute nonsense.
 TORCHVISION_CONVENTIONS = {
@@ -51,8 +53,16 @@ class Checkpointer(DetectionCheckpointer):
             "config": self.cfg.dump(),
             "class_names": list(self.cfg.MODEL.FSAF.CLASS_NAMES),
         }
-        with atomic_write(Path(self.save_dir, file_name)) as file:
-            torch.save(content | extras, file)
+        # In memory first: torch.save reports a full disk as a fault of its own.
+        torch.save(content | extras, archive := io.BytesIO())
+        write_bytes(Path(self.save_dir, file_name), archive.getbuffer())
+
+    def prune(self, iteration: int, keep: int) -> None:
+        """Of the numbered checkpoints up to `iteration`, delete all but the last `keep`, if any."""
+        if self.save_to_disk and keep:
+            numbered = numbered_checkpoints(Path(self.save_dir))
+            for file in [file for number, file in numbered.items() if number <= iteration][:-keep]:
+                file.unlink()
 
     def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._loading, self.unfilled = path, []
@@ -72,10 +82,7 @@ class Checkpointer(DetectionCheckpointer):
             )
 
     def _load_file(self, filename: str) -> dict[str, Any]:
-        if filename.endswith((".pkl", ".pyth")):
-            content = super()._load_file(filename)
-        else:
-            content = read_checkpoint(filename)
+        content = read_checkpoint(filename)
         self._check_conventions(content)
         return content
 

@@ -1,25 +1,67 @@
-"""The checkpoint format, and finding a checkpoint in a run folder.
+"""The checkpoints of a run folder.
 
 A checkpoint is a dict of tensors and plain values: "format_version", "model" (the weights),
-"config" (yaml text), "class_names" and "iteration". One that can resume a run also has "trainer".
+"config" (yaml text), "class_names", "iteration" and "display_threshold". One that can resume a
+run also has "trainer".
 """
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 
 from ..config import parse_config
-from ..errors import UserError
+from ..console import logger
+from ..errors import UserError, some_of
+from .reading import read_checkpoint
 
-FORMAT_VERSION = 1
 BEST = "model_best.pth"
+FINAL = "model_final.pth"
 LAST = "last_checkpoint"
 
 
-def last_checkpoint(run: Path) -> Path | None:
-    return run / (run / LAST).read_text().strip() if (run / LAST).is_file() else None
+def numbered_checkpoints(run: Path) -> dict[int, Path]:
+    """By iteration, oldest first."""
+    files = {file.stem.removeprefix("model_"): file for file in run.glob("model_*.pth")}
+    return dict(sorted((int(key), file) for key, file in files.items() if key.isdecimal()))
+
+
+def resumable_checkpoint(run: Path, explain: bool = False) -> tuple[Path, dict[str, Any]] | None:
+    """The file that `last_checkpoint` names, with its content; failing that, the latest whole one.
+
+    Args:
+        explain: say which files were passed over.
+    """
+    named = (
+        (run / LAST).read_text(errors="replace").strip("\0 \r\n") if (run / LAST).exists() else ""
+    )
+    if named and (content := _if_whole(run / named)):
+        return run / named, content
+    files = [*numbered_checkpoints(run).values(), *run.glob(FINAL)]
+    steps = {file: x.get("iteration", -1) for file in files if (x := _if_whole(file))}
+    lost = sorted({file.name for file in files if file not in steps} | {named} - {""})
+    if lost and not steps:
+        raise UserError(
+            f"{run} has no whole checkpoint: {some_of(lost)} is damaged or gone. Put it back, or "
+            f"train into a new folder{f' from MODEL.WEIGHTS {run / BEST}' * (run / BEST).exists()}."
+        )
+    if not steps:
+        return None
+    latest = max(steps, key=steps.__getitem__)
+    if lost and explain:
+        logger.warning(f"{some_of(lost)} is damaged or gone. The last good one is {latest}.")
+    return latest, read_checkpoint(latest)
+
+
+def _if_whole(file: Path) -> dict[str, Any] | None:
+    try:
+        with zipfile.ZipFile(file) as archive:  # torch.load ignores the checksums.
+            if archive.testzip():
+                return None
+    except (zipfile.BadZipFile, EOFError, FileNotFoundError):
+        return None
+    return read_checkpoint(file)
 
 
 def find_checkpoint(model: str | Path) -> Path:
@@ -31,26 +73,9 @@ def find_checkpoint(model: str | Path) -> Path:
         raise UserError(f"{model} does not exist. Give a run folder or a checkpoint file.")
     if (path / BEST).is_file():
         return path / BEST
-    if last := last_checkpoint(path):
-        return last
+    if last := resumable_checkpoint(path, explain=True):
+        return last[0]
     raise UserError(f"{model} holds no checkpoint. Give the folder that `fsaf train` wrote.")
-
-
-def read_checkpoint(file: str | Path) -> dict[str, Any]:
-    """Read a .pth file without running any code from it."""
-    try:
-        content = torch.load(file, map_location="cpu", weights_only=True)
-    except FileNotFoundError:
-        raise
-    except Exception as error:  # A damaged archive or pickle can raise nearly anything.
-        raise UserError(
-            f"{file} is damaged, or is not a checkpoint of tensors and plain values. Use another."
-        ) from error
-    if not isinstance(content, dict):
-        raise UserError(f"{file} holds a {type(content).__name__}, not a checkpoint.")
-    if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise UserError(f"{file} was written by a newer version of fsaf. Upgrade to open it.")
-    return content if "model" in content else {"model": content}
 
 
 def stored_config(file: Path) -> CfgNode:

@@ -25,6 +25,13 @@ def build_parser() -> argparse.ArgumentParser:
     def settings(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("rest", nargs="*", default=[], metavar="KEY VALUE", help="config settings")
 
+    def cluster(sub: argparse.ArgumentParser) -> None:
+        each = "on each machine; on a CPU, processes"
+        sub.add_argument("--num-gpus", type=_count, default=1, metavar="N", help=each)
+        sub.add_argument("--num-machines", type=_count, default=1, metavar="N")
+        sub.add_argument("--machine-rank", type=int, default=0, metavar="N", help="from 0")
+        sub.add_argument("--dist-url", default="auto", metavar="tcp://FIRST_MACHINE:PORT")
+
     settings(command("demo", "Train on generated scenes and draw detections, in a few minutes."))
 
     check = command("check", "Count a data set's pictures and boxes, and list its problems.")
@@ -38,13 +45,14 @@ def build_parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--epochs", type=_count, metavar="N", help="passes over the data")
     train.add_argument("--resume", action="store_true", help="continue the run in --output")
-    train.add_argument("--num-gpus", type=_count, default=1, metavar="N")
+    cluster(train)
     settings(train)
 
     evaluate = command("eval", "Measure a model's COCO AP.")
     evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val (the default) or test")
+    cluster(evaluate)
     settings(evaluate)
 
     predict = command("predict", "Detect objects in pictures, and draw them.")

@@ -1,6 +1,5 @@
 """What each command does."""
 
-import shlex
 from argparse import Namespace
 from itertools import count
 from pathlib import Path
@@ -11,7 +10,7 @@ from detectron2.data import DatasetCatalog
 
 from .. import engine
 from ..acceleration import reuse_freed_memory
-from ..checkpoint import find_checkpoint, last_checkpoint, stored_config
+from ..checkpoint import find_checkpoint, stored_config
 from ..config import apply_overrides, as_settings, default_device, load_config
 from ..console import logger
 from ..data import Dataset, load_dataset, registered_name
@@ -19,7 +18,6 @@ from ..data.folder import SPLIT_WORDS
 from ..data.holdout import hold_out, repeat_hold_out
 from ..data.mapper import Mapper
 from ..data.scenes import write_scenes
-from ..engine.trainer import refuse_to_overwrite
 from ..errors import UserError
 from ..inference import Predictor, find_pictures, predict_files
 from ..modeling import FSAF
@@ -55,23 +53,39 @@ def train(args: Namespace) -> None:
     name = (dataset.path if dataset.path.is_dir() else dataset.path.parent).name
     folder = _output_folder(output, name)
     if not args.resume:
-        refuse_to_overwrite(folder)
-    if args.resume and (last := last_checkpoint(folder)):
-        if args.config:
-            logger.info("A resumed run keeps its own config, so --config has no effect.")
-        cfg = stored_config(last)
-    else:
-        device = settings.get("MODEL.DEVICE", default_device()).partition(":")[0]
-        cfg = load_config(args.config or DEFAULT_CONFIGS.get(device, DEFAULT_CONFIGS["cpu"]))
-        if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == PICTURES_IN_1X:
-            cfg.SOLVER.EPOCHS = cfg.SOLVER.EPOCHS or DEFAULT_EPOCHS
-    cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = (str(dataset.path),)
-    apply_overrides(cfg, [*(["SOLVER.EPOCHS", args.epochs] if args.epochs else []), *args.rest])
-    if "DATASETS.TEST" not in settings and not {"train", "val"} <= set(dataset.splits):
-        _validate_on_a_share(cfg, dataset, folder)
+        engine.refuse_to_overwrite(folder)
+    overrides = [*(["SOLVER.EPOCHS", args.epochs] if args.epochs else []), *args.rest]
+    cfg = engine.config_to_resume(folder, overrides) if args.resume else None
+    # The data may have moved, but a run that validated on other data, or on none, keeps to that.
+    validates = "DATASETS.TEST" not in settings and (
+        cfg is None or cfg.DATASETS.TEST == cfg.DATASETS.TRAIN
+    )
+    if cfg is None:
+        # Before its first checkpoint, a run has only written its config.
+        begun = (
+            folder / "config.yaml" if args.resume and (folder / "config.yaml").exists() else None
+        )
+        cfg = _first_config(args.config or begun, settings.get("MODEL.DEVICE", default_device()))
+        apply_overrides(cfg, overrides)
+    if "DATASETS.TRAIN" not in settings:
+        cfg.DATASETS.TRAIN = (str(dataset.path),)
+    if validates:
+        cfg.DATASETS.TEST = (str(dataset.path),)
+        if not {"train", "val"} <= set(dataset.splits):
+            _validate_on_a_share(cfg, dataset, folder)
     cfg.OUTPUT_DIR = str(folder)
-    engine.train(cfg, args.resume, engine.Cluster(args.num_gpus))
-    logger.info(f"Next: fsaf predict {shlex.quote(str(folder))} PICTURE_OR_FOLDER")
+    engine.train(cfg, args.resume, _cluster(args))
+
+
+def _first_config(chosen: str | Path | None, device: str) -> CfgNode:
+    cfg = load_config(chosen or DEFAULT_CONFIGS["cuda" if device.startswith("cuda") else "cpu"])
+    if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == PICTURES_IN_1X:
+        cfg.SOLVER.EPOCHS = cfg.SOLVER.EPOCHS or DEFAULT_EPOCHS
+    return cfg
+
+
+def _cluster(args: Namespace) -> engine.Cluster:
+    return engine.Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
 
 
 def _validate_on_a_share(cfg: CfgNode, dataset: Dataset, run: Path) -> None:
@@ -102,7 +116,7 @@ def evaluate(args: Namespace) -> None:
     cfg.OUTPUT_DIR = str(folder)
     logger.info(f"Evaluating {cfg.MODEL.WEIGHTS} on {', '.join(cfg.DATASETS.TEST)}.")
     reuse_freed_memory()
-    engine.evaluate(cfg)
+    engine.evaluate(cfg, cluster=_cluster(args))
 
 
 def predict(args: Namespace) -> None:

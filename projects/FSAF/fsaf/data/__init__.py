@@ -2,7 +2,7 @@
 
 from .catalog import class_names_of, register_dataset, registered_name
 from .dataset import Dataset, load_dataset
-from .loader import build_test_loader, build_train_loader, training_records
+from .loader import build_test_loader, build_train_loader, test_records, training_records
 from .pictures import PICTURE_SUFFIXES, read_picture
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "read_picture",
     "register_dataset",
     "registered_name",
+    "test_records",
     "training_records",
 ]

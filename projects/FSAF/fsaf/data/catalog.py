@@ -1,7 +1,8 @@
 """Registers data sets with Detectron2's catalogs, with classes matched by name."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,31 @@ from .records import SPLITS, Split
 
 Record = dict[str, Any]  # one picture in Detectron2's standard format
 
+_kept: list[dict[str, list[Record]]] = []
+
 
 def register_dataset(path: str | Path) -> dict[str, str]:
     """Register each split of a data set, and return their names: {"train": ..., "val": ...}."""
     dataset = load_dataset(path)
     classes = class_names_in(dataset)
     return {split: _register(dataset, split, classes) for split in dataset.splits}
+
+
+def records_of(name: str) -> list[Record]:
+    kept = _kept[0] if _kept else {}
+    if name not in kept:
+        kept[name] = DatasetCatalog.get(name)
+    return kept[name]
+
+
+@contextmanager
+def keeping_records() -> Iterator[None]:
+    """Within this, `records_of` reads each data set once, not at each call."""
+    _kept.append({})
+    try:
+        yield
+    finally:
+        _kept.pop()
 
 
 def class_names_in(dataset: Dataset) -> list[str]:

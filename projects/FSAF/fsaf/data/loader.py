@@ -1,21 +1,25 @@
 """Data loaders. A training batch depends on the seed and the step alone, so a run can resume."""
 
 import itertools
-from collections.abc import Iterator
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
-    DatasetCatalog,
     DatasetFromList,
+    MapDataset,
     MetadataCatalog,
-    build_detection_test_loader,
 )
 from detectron2.data.build import filter_images_with_only_crowd_annotations, trivial_batch_collator
 from detectron2.data.samplers import (
     GroupedBatchSampler,
+    InferenceSampler,
     RepeatFactorTrainingSampler,
     TrainingSampler,
 )
@@ -23,7 +27,8 @@ from detectron2.utils import comm
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import UserError
-from .catalog import Record, registered_name
+from .batching import equal_batches
+from .catalog import Record, records_of, registered_name
 from .mapper import Mapper
 
 SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
@@ -77,29 +82,59 @@ def training_records(cfg: CfgNode) -> list[Record]:
     return records
 
 
+def test_records(cfg: CfgNode, entry: str) -> list[Record]:
+    return _records(cfg, entry, "val")
+
+
 def build_train_loader(cfg: CfgNode) -> DataLoader[Record]:
     records = training_records(cfg)
-    return DataLoader(
-        _Augmented(records, Mapper(cfg, training=True)),
-        batch_sampler=TrainingBatches(cfg, records),
-        num_workers=cfg.DATALOADER.NUM_WORKERS,
-        collate_fn=trivial_batch_collator,
-        pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",
-    )
+    pictures = _Augmented(records, Mapper(cfg, training=True))
+    return _loader(cfg, pictures, TrainingBatches(cfg, records))
 
 
 def build_test_loader(cfg: CfgNode, entry: str) -> DataLoader[Record]:
-    return build_detection_test_loader(
-        _records(cfg, entry, "val"),
-        mapper=Mapper(cfg, training=False),
+    """This process's share of the pictures, in batches of one padded size."""
+    records, mapper = test_records(cfg, entry), Mapper(cfg, training=False)
+    share = list(InferenceSampler(len(records)))
+    # Where a record states no size, one too large to share a batch stands in.
+    sizes = [mapper.test_size(records[index]) or (2**16, 2**16) for index in share]
+    batches = [[share[n] for n in batch] for batch in equal_batches(sizes, 32, cfg.MODEL.DEVICE)]
+    return _loader(cfg, MapDataset(DatasetFromList(records, copy=False), mapper), batches)
+
+
+def _loader(cfg: CfgNode, pictures: Dataset[Record], batches: Iterable[Any]) -> DataLoader[Record]:
+    return DataLoader(
+        pictures,
+        batch_sampler=batches,
         num_workers=cfg.DATALOADER.NUM_WORKERS,
+        collate_fn=trivial_batch_collator,
+        pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",
+        worker_init_fn=_leave_signals_to_parent,
+        generator=torch.Generator(),  # or starting a loader would draw from training's
     )
+
+
+def _leave_signals_to_parent(worker: int) -> None:
+    """Terminals and schedulers signal every process of a job, but its last step needs the workers.
+
+    The parent's own SIGTERM still counts: that is how it ends a worker.
+    """
+
+    def wait_for_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):  # macOS has none
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
 def _records(cfg: CfgNode, entry: str, split: str) -> list[Record]:
     name = registered_name(entry, split, cfg.MODEL.FSAF.CLASS_NAMES)
     try:
-        return DatasetCatalog.get(name)
+        return records_of(name)
     except FileNotFoundError as error:
         pictures = MetadataCatalog.get(name).get("image_root")
         raise UserError(

@@ -33,6 +33,14 @@ class Mapper:
             self.augmentations(sample)
         return self._entry(sample.image, bgr)
 
+    def test_size(self, record: Record) -> tuple[int, int] | None:
+        """The height and width that `from_picture` will give, if the record states its own."""
+        if "height" not in record or self.keeps_size:
+            return None
+        size = record["height"], record["width"]
+        resize = self.augmentations.augs[0].get_transform(np.broadcast_to(0, size))
+        return (resize.new_h, resize.new_w) if isinstance(resize, T.ResizeTransform) else size
+
     def with_objects(self, record: Record) -> Record:
         """The input along with its "instances", which leave out crowds."""
         bgr = _picture(record)

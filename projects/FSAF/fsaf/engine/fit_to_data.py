@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import MetadataCatalog
 from detectron2.structures import BoxMode
 
 from ..console import logger
-from ..data import training_records
+from ..data.catalog import Record, records_of
 from ..errors import UserError, some_of
 
 # Detectron2's defaults, which therefore say nothing about the data.
@@ -49,19 +49,16 @@ def _most_objects(name: str) -> int:
     if name.startswith("coco_201"):  # Its benchmark fixes the cap.
         return 0
     known = MetadataCatalog.get(name).get("most_objects")
-    return known or max(
-        (len(x.get("annotations", [])) for x in DatasetCatalog.get(name)), default=0
-    )
+    return known or max((len(x.get("annotations", [])) for x in records_of(name)), default=0)
 
 
-def shrink_input(cfg: CfgNode) -> None:
+def shrink_input(cfg: CfgNode, records: list[Record]) -> None:
     """Save time on data whose objects are all large, down to INPUT.SMALL_OBJECT_SIZE."""
     keys, wanted = cfg.INPUT, cfg.INPUT.SMALL_OBJECT_SIZE
     if not (wanted and keys.MIN_SIZE_TEST):
         return
     keys.SMALL_OBJECT_SIZE = 0
     sizes = defaultdict(list)
-    records = training_records(cfg)
     for record in records[:: len(records) // 5000 + 1]:
         shorter, longer = sorted([record.get("width", math.inf), record.get("height", math.inf)])
         scale = min(keys.MIN_SIZE_TEST / shorter, keys.MAX_SIZE_TEST / longer)

@@ -1,18 +1,16 @@
-"""The trainer's own hooks."""
+"""Hooks that report on the steps."""
 
 import math
-from pathlib import Path
 
 import torch
-from detectron2.engine import HookBase
+from detectron2.engine import HookBase, hooks
 from detectron2.utils import comm
 from torch import Tensor
 
-from ..checkpoint import BEST, read_checkpoint
-from ..console import Progress, logger
+from ..console import Progress
 from ..errors import some_of
-from ..evaluation import headline_ap, summary, write_results
 from ..modeling.batch import Inputs
+from .state import process_state, restore_process_state
 
 WRITE_PERIOD = 20  # of Detectron2's writers
 
@@ -23,8 +21,7 @@ class LossRecorder(HookBase):
     It runs before the other hooks, so no checkpoint is saved after a loss that was not finite.
     """
 
-    def __init__(self, periods: list[int]) -> None:
-        self._periods = [period for period in (*periods, WRITE_PERIOD) if period > 0]
+    def __init__(self) -> None:
         self._pending: list[tuple[dict[str, Tensor], list[str]]] = []
 
     def add(self, losses: dict[str, Tensor], inputs: Inputs) -> None:
@@ -32,8 +29,7 @@ class LossRecorder(HookBase):
 
     def after_step(self) -> None:
         done = self.trainer.iter + 1
-        due = done == self.trainer.max_iter or any(done % period == 0 for period in self._periods)
-        if not (due and self._pending):
+        if not self._pending or (done % WRITE_PERIOD and not self.trainer.may_save()):
             return
         names = list(self._pending[0][0])
         own = torch.stack([loss for losses, _ in self._pending for loss in losses.values()])
@@ -51,54 +47,70 @@ class LossRecorder(HookBase):
             self.trainer.storage.put_scalars(
                 total_loss=sum(means), **dict(zip(names, means, strict=True))
             )
+        # A last gradient can be infinite though its loss was not.
+        if self.trainer.may_save() and not _has_finite_weights(self.trainer.model):
+            files = [file for reports in by_process for file in reports[-1][1]]
+            _check_finite(done - 1, {"the weights": math.nan}, files)
 
 
-def _check_finite(step: int, losses: dict[str, float], files: list[str]) -> None:
-    broken = [name for name, value in losses.items() if not math.isfinite(value)]
+def _has_finite_weights(model: torch.nn.Module) -> bool:
+    return bool(torch.nn.utils.get_total_norm(list(model.parameters())).isfinite())
+
+
+def _check_finite(step: int, values: dict[str, float], files: list[str]) -> None:
+    broken = [name for name, value in values.items() if not math.isfinite(value)]
     if broken:
         raise FloatingPointError(
-            f"At step {step}, {' and '.join(broken)} stopped being finite, on {some_of(files)}. "
-            "Earlier checkpoints are intact. Try a lower SOLVER.BASE_LR."
+            f"At step {step}, {' and '.join(broken)} stopped being finite, on "
+            f"{some_of(files, 16)}. Earlier checkpoints are intact. Try a lower SOLVER.BASE_LR."
         )
 
 
-class ResultsKeeper(HookBase):
-    """After each evaluation: reports it, writes results.json, and keeps the best weights."""
+class PreciseBN(hooks.PreciseBN):
+    """Takes the same batches each time and changes nothing else, so that resuming is exact."""
 
-    def before_train(self) -> None:
-        self._folder = Path(self.trainer.cfg.OUTPUT_DIR)
-        self._seen = None
-        best = self._folder / BEST
-        self._best_ap = read_checkpoint(best)["AP"] if best.exists() else -math.inf
+    def update_stats(self) -> None:
+        state = process_state(self.trainer.model)
+        super().update_stats()
+        restore_process_state(self.trainer.model, state)
+        self._data_iter = None
+
+
+class Writer(hooks.PeriodicWriter):
+    """Also writes before each checkpoint, and after each validation however soon the next is."""
+
+    _written = -1
 
     def after_step(self) -> None:
-        results = getattr(self.trainer, "_last_eval_results", None)
-        if not results or results is self._seen:
-            return
-        self._seen = results
-        done = min(self.trainer.iter + 1, self.trainer.max_iter)
-        logger.info(f"Validation after step {done}: {summary(results)}")
-        write_results(results, self._folder)
-        ap = headline_ap(results)
-        if ap >= self._best_ap:
-            self._best_ap = ap
-            self.trainer.checkpointer.save_weights(BEST, iteration=done - 1, AP=ap)
+        if (self.trainer.iter + 1) % WRITE_PERIOD == 0 or self.trainer.may_save():
+            self._write()
 
     def after_train(self) -> None:
-        self.after_step()
+        self._write()
+        for writer in self._writers:
+            writer.close()
+
+    def _write(self) -> None:
+        # Detectron2's printer divides by the number of steps since it last wrote.
+        if self._written != self.trainer.storage.iter:
+            self._written = self.trainer.storage.iter
+            for writer in self._writers:
+                writer.write()
 
 
 class ProgressBar(HookBase):
-    def before_train(self) -> None:
-        self._progress = Progress(
-            "Training", self.trainer.max_iter, "step", self.trainer.start_iter
-        )
+    def __init__(self) -> None:
+        self._progress: Progress | None = None
+
+    def before_step(self) -> None:
+        if not self._progress:
+            self._progress = Progress("Training", self.trainer.max_iter, "step", self.trainer.iter)
 
     def after_step(self) -> None:
+        assert self._progress
         losses = self.trainer.storage.histories().get("total_loss")
         self._progress.advance(f"loss {losses.median(WRITE_PERIOD):.3f}" if losses else "")
-        if self.trainer.iter + 1 == self.trainer.max_iter:
-            self._progress.close()
 
     def after_train(self) -> None:
-        self._progress.close()
+        if self._progress:
+            self._progress.close()

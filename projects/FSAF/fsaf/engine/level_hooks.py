@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase
-from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
-from ..console import logger
 from ..data import training_records
 from ..data.mapper import Mapper
 from ..files import write_json
 from ..modeling import FSAF, FSAFHead
 from ..modeling.structures import level_number
-from ..report import LEVELS_FILE, plot_levels
+from ..report import LEVELS_FILE
 from .hooks import WRITE_PERIOD
+from .state import leaving_training_alone
 
 # The sample is sized so that looking at it costs about a hundredth of the run.
 LOOKS_PER_TRAINING_PICTURE = 0.025
@@ -46,7 +45,7 @@ class LevelShares(HookBase):
 
 
 class LevelTracker(HookBase):
-    """Follows the objects of a few training pictures, in levels.json, and plots them at the end.
+    """Follows the objects of a few training pictures, in levels.json.
 
     It sees the pictures at the test's size, without augmentation, and changes no training state.
     """
@@ -59,11 +58,15 @@ class LevelTracker(HookBase):
             LOOKS_PER_TRAINING_PICTURE * steps * cfg.SOLVER.IMS_PER_BATCH / comm.get_world_size()
         )
         looks = int(np.clip(math.sqrt(budget), 4, MOST_LOOKS))
-        self._pictures = int(np.clip(budget / looks, 2, MOST_PICTURES))
+        pictures = int(np.clip(budget / looks, 2, MOST_PICTURES))
         self._steps = {round(steps * (look / (looks - 1))) for look in range(looks)}
+        records = [r for r in training_records(cfg) if r.get("annotations")]
+        spread = np.unique(np.linspace(0, len(records) - 1, pictures).astype(int))
+        self._records = [records[index] for index in spread]
 
     def before_train(self) -> None:
-        self._sample = self._read_sample()
+        mapper = Mapper(self._cfg, training=False)
+        self._sample = [mapper.with_objects(record) for record in self._records]
         self._history: dict[str, Any] = {"looks": []}
         if self.trainer.start_iter and self._file.exists():
             earlier = json.loads(self._file.read_text())
@@ -77,23 +80,13 @@ class LevelTracker(HookBase):
         if self.trainer.iter + 1 in self._steps:
             self._look(self.trainer.iter + 1)
 
-    def after_train(self) -> None:
-        if self.trainer.iter >= self.trainer.max_iter:
-            logger.info(f"Plots of the selection are in {plot_levels(self._file.parent)}.")
-
     def _names(self) -> list[str]:
         return [Path(entry["file_name"]).name for entry in self._sample]
-
-    def _read_sample(self) -> list[dict[str, Any]]:
-        mapper = Mapper(self._cfg, training=False)
-        records = [r for r in training_records(self._cfg) if r.get("annotations")]
-        spread = np.unique(np.linspace(0, len(records) - 1, self._pictures).astype(int))
-        return [mapper.with_objects(records[index]) for index in spread]
 
     @torch.no_grad()
     def _look(self, step: int) -> None:
         levels, sizes = [], []
-        with inference_context(self._model):
+        with leaving_training_alone(self._model):
             for entry in self._sample:
                 objects, _, selection = self._model.inspect_selection([entry])
                 levels += selection.levels[objects.is_real()].tolist()

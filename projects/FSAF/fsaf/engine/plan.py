@@ -1,7 +1,5 @@
 """Checks a config, and settles what it leaves to the data: the classes and the run's length."""
 
-import math
-
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
@@ -10,6 +8,7 @@ from ..config import (
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
+    SCHEDULE_KEYS,
     Requirement,
     check_settings,
     editable_copy,
@@ -21,6 +20,7 @@ from ..data.loader import SAMPLERS
 from ..modeling import FCOS, FSAF
 from .fit_to_data import raise_cap, set_classes, shrink_input
 from .optimizer import OPTIMIZERS
+from .schedule import fit_schedule
 
 
 def check_evaluation_settings(cfg: CfgNode) -> None:
@@ -40,33 +40,19 @@ def check_evaluation_settings(cfg: CfgNode) -> None:
 def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
     """A copy of `cfg` with nothing left open. Planning a planned config changes nothing."""
     check_evaluation_settings(cfg)
-    check_settings(cfg, _training_requirements(cfg, processes))
+    check_settings(cfg, _training_requirements(cfg))
     cfg = editable_copy(cfg)
     set_classes(cfg, class_names_of([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]))
     entries = [(entry, "train") for entry in cfg.DATASETS.TRAIN]
     entries += [(entry, "val") for entry in cfg.DATASETS.TEST]
     raise_cap(cfg, [registered_name(*entry, cfg.MODEL.FSAF.CLASS_NAMES) for entry in entries])
-    shrink_input(cfg)
-    _fit_schedule(cfg)
+    records = training_records(cfg)
+    shrink_input(cfg, records)
+    fit_schedule(cfg, len(records), processes)
     return cfg
 
 
-def _fit_schedule(cfg: CfgNode) -> None:
-    solver = cfg.SOLVER
-    lengths = [solver.MAX_ITER] if solver.MAX_ITER else []
-    if solver.EPOCHS:
-        lengths.append(math.ceil(solver.EPOCHS * len(training_records(cfg)) / solver.IMS_PER_BATCH))
-    steps = min(lengths)
-    # Milestones written for another length keep their proportions, the last at 8/9 as in the paper.
-    if solver.STEPS and (solver.EPOCHS or max(solver.STEPS) >= steps):
-        scale = steps * 8 / 9 / max(solver.STEPS)
-        solver.STEPS = tuple(sorted({round(step * scale) for step in solver.STEPS} - {0, steps}))
-    if steps / 2 < solver.WARMUP_ITERS:
-        solver.WARMUP_ITERS = steps // 5
-    solver.MAX_ITER, solver.EPOCHS = steps, 0
-
-
-def _training_requirements(cfg: CfgNode, processes: int) -> dict[str, Requirement]:
+def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
     solver = cfg.SOLVER
     relative = cfg.INPUT.CROP.TYPE.startswith("relative")
     in_range = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
@@ -99,9 +85,17 @@ def _training_requirements(cfg: CfgNode, processes: int) -> dict[str, Requiremen
         "SOLVER.EPOCHS": NOT_NEGATIVE,
         "SOLVER.MAX_ITER": NOT_NEGATIVE if solver.EPOCHS else POSITIVE,
         "SOLVER.CHECKPOINT_PERIOD": POSITIVE,
-        "SOLVER.IMS_PER_BATCH": (
-            lambda size: size > 0 and size % processes == 0,
-            f"a positive multiple of the number of GPUs ({processes})",
+        "SOLVER.KEEP_CHECKPOINTS": NOT_NEGATIVE,
+        "SOLVER.PATIENCE": (
+            lambda count: count == 0 or (count > 0 and bool(cfg.DATASETS.TEST)),
+            "0 or, with a DATASETS.TEST to validate on, more",
+        ),
+        "SOLVER.WARMUP_ITERS": NOT_NEGATIVE,
+        "SOLVER.IMS_PER_BATCH": POSITIVE,
+        "SOLVER.IMS_PER_PASS": NOT_NEGATIVE,
+        "SOLVER.REFERENCE.FIXED": (
+            lambda keys: set(keys) <= set(SCHEDULE_KEYS),
+            f"some of {list(SCHEDULE_KEYS)}",
         ),
         "SOLVER.AMP.ENABLED": (lambda on: not on, "False: MODEL.FSAF.PRECISION does its job"),
     }

@@ -13,11 +13,19 @@ from ..modeling import FCOS, FSAF
 from ..modeling.batch import Inputs
 
 
+def pass_size(pictures: int, limit: int) -> int:
+    """The most pictures, up to `limit` if there is one, that divide the batch evenly."""
+    return max(size for size in range(1, (limit or pictures) + 1) if pictures % size == 0)
+
+
 class Step:
     """Forward and backward as one CUDA graph; then average, clip and update.
 
     All gradients live in one buffer at a fixed address. Every graph can write there, and averaging
     over processes or clipping is a single operation, so no DistributedDataParallel is needed.
+
+    A batch of more than `pictures_per_pass` goes through in equal passes whose gradients are
+    averaged, just as those of several processes are.
     """
 
     def __init__(
@@ -26,11 +34,13 @@ class Step:
         data_loader: Iterable[Inputs],
         optimizer: torch.optim.Optimizer,
         max_grad_norm: float = 0.0,
+        pictures_per_pass: int = 0,
     ) -> None:
         self.model = model.train()
         self.data_loader = data_loader
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
+        self.pictures_per_pass = pictures_per_pass
         self._compute_losses: Callable[..., dict[str, Tensor]] = (
             model.compute_losses if isinstance(model, FSAF) else model
         )
@@ -53,39 +63,42 @@ class Step:
     def compile(self, **options: Any) -> None:
         self._compute_losses = compile_for_any_size(self.model.compute_losses, **options)
 
-    def share_weights(self) -> None:
-        """Give every process the first one's weights."""
-        if comm.get_world_size() > 1:
-            for tensor in self.model.state_dict().values():
-                shared = tensor.contiguous()
-                dist.broadcast(shared, src=0)
-                tensor.copy_(shared)
-
     def next_batch(self) -> Inputs:
         if self._batches is None:  # Not before now: resuming first tells the loader where to start.
             self._batches = iter(self.data_loader)
         return next(self._batches)
 
+    def stop_loading(self) -> None:
+        self._batches = None  # which ends the workers
+
     def __call__(self, inputs: Inputs) -> dict[str, Tensor]:
         """Learn from one batch, and return its losses, which stay on the device."""
-        if isinstance(self.model, FSAF):
-            batch = self.model.training_batch(inputs)
-            losses = self._graphs(self.model, self._forward_and_backward, *batch)
-        else:  # Detectron2's FCOS waits for the device, so it cannot be captured.
-            losses = self._forward_and_backward(inputs)
-        if comm.get_world_size() > 1:
-            dist.all_reduce(self._all_gradients.div_(comm.get_world_size()))
+        self._all_gradients.zero_()
+        size = pass_size(len(inputs), self.pictures_per_pass)
+        passes = [self._add_gradients(inputs[n : n + size]) for n in range(0, len(inputs), size)]
+        if dist.is_initialized():
+            dist.all_reduce(self._all_gradients)
+        if (count := len(passes) * comm.get_world_size()) > 1:
+            self._all_gradients.div_(count)
         if self.max_grad_norm:
             norm = torch.nn.utils.get_total_norm(self._gradients, foreach=True)
             self._all_gradients.mul_((self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
         for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
             parameter.grad = gradient
         self.optimizer.step()
-        return losses
+        if len(passes) == 1:
+            return passes[0]
+        return {name: torch.stack([x[name] for x in passes]).mean() for name in passes[0]}
+
+    def _add_gradients(self, inputs: Inputs) -> dict[str, Tensor]:
+        if not isinstance(self.model, FSAF):  # FCOS waits for the device: it cannot be captured.
+            return self._forward_and_backward(inputs)
+        batch = self.model.training_batch(inputs)
+        return self._graphs(self.model, self._forward_and_backward, *batch)
 
     def _forward_and_backward(self, *batch: Any) -> dict[str, Tensor]:
         losses = self._compute_losses(*batch)
         total = torch.stack(list(losses.values())).sum()
         gradients = torch.autograd.grad(total, self._parameters, materialize_grads=True)
-        torch._foreach_copy_(self._gradients, list(gradients))
+        torch._foreach_add_(self._gradients, list(gradients))
         return {name: loss.detach() for name, loss in losses.items()}

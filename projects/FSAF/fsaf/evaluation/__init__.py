@@ -1,5 +1,6 @@
-"""COCO metrics."""
+"""COCO metrics, and an account of the mistakes behind them."""
 
-from .coco import Evaluator, headline_ap, summary, write_results
+from .evaluator import ANALYSIS_FILE, Evaluator
+from .results import Results, headline, summary, write_results
 
-__all__ = ["Evaluator", "headline_ap", "summary", "write_results"]
+__all__ = ["ANALYSIS_FILE", "Evaluator", "Results", "headline", "summary", "write_results"]

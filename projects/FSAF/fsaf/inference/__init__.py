@@ -2,6 +2,13 @@
 
 from .augmented import with_test_augmentation
 from .files import find_pictures, predict_files
-from .predictor import Predictor, for_inference
+from .predictor import LESS_MEMORY, Predictor, for_inference
 
-__all__ = ["Predictor", "find_pictures", "for_inference", "predict_files", "with_test_augmentation"]
+__all__ = [
+    "LESS_MEMORY",
+    "Predictor",
+    "find_pictures",
+    "for_inference",
+    "predict_files",
+    "with_test_augmentation",
+]

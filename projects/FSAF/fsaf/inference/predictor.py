@@ -17,6 +17,7 @@ from ..errors import UserError
 from ..modeling import SELECTION_REGISTRY
 from .augmented import with_test_augmentation
 
+LESS_MEMORY = "Lower INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST, or set MODEL.DEVICE to cpu."
 Source = str | Path | np.ndarray
 
 

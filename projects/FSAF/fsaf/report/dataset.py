@@ -1,14 +1,10 @@
 """What `fsaf check` tells about a data set: as text, and as one self-contained page."""
 
-import base64
-import io
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
-from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 from tabulate import tabulate
@@ -16,8 +12,8 @@ from tabulate import tabulate
 from ..data import Dataset, read_picture
 from ..data.catalog import class_names_in
 from ..data.records import Picture, Problem
-from ..files import write_text
 from ..modeling.structures import level_number
+from .page import MOST_BOXES_DRAWN, as_png, place_of, render, thumbnail
 
 SAMPLES_PER_SPLIT = 6
 MOST_PROBLEMS_ON_PAGE = 2000
@@ -68,8 +64,9 @@ def write_page(dataset: Dataset, input_sizes: tuple[int, int], file: Path) -> No
         pictures = [picture for picture in pictures if picture.annotations] or pictures
         spread = np.linspace(0, len(pictures) - 1, min(SAMPLES_PER_SPLIT, len(pictures)))
         samples[name] = [_sample(pictures[int(index)]) for index in spread]
-    templates = Environment(loader=PackageLoader("fsaf.report", "templates"), autoescape=True)
-    page = templates.get_template("dataset.html").render(
+    render(
+        "dataset.html",
+        file,
         dataset=dataset,
         counts=counts,
         totals=_totals(dataset),
@@ -81,23 +78,16 @@ def write_page(dataset: Dataset, input_sizes: tuple[int, int], file: Path) -> No
         input_sizes=input_sizes,
         plot=_sizes_plot([x for pictures in readable.values() for x in pictures], *input_sizes),
     )
-    write_text(file, page)
 
 
 def _sample(picture: Picture) -> dict[str, Any]:
-    bgr = read_picture(picture.file, (picture.height, picture.width))
-    scale = min(1, 560 / max(bgr.shape))
-    size = [max(1, round(side * scale)) for side in (picture.width, picture.height)]
-    jpeg = cv2.imencode(".jpg", cv2.resize(bgr, size, interpolation=cv2.INTER_AREA))[1]
-    boxes = []
-    for annotation in picture.annotations[:500]:
-        x0, y0, x1, y1 = 100 * np.divide(annotation.box, [picture.width, picture.height] * 2)
-        place = f"left:{x0:.2f}%;top:{y0:.2f}%;width:{x1 - x0:.2f}%;height:{y1 - y0:.2f}%"
-        boxes.append((annotation.label, place))
-    return {"name": Path(picture.file).name, "jpeg": _base64(jpeg.tobytes()), "boxes": boxes}
+    size = (picture.height, picture.width)
+    boxes = [(a.label, place_of(a.box, size)) for a in picture.annotations[:MOST_BOXES_DRAWN]]
+    jpeg = thumbnail(read_picture(picture.file, size))
+    return {"name": Path(picture.file).name, "jpeg": jpeg, "boxes": boxes}
 
 
-def _sizes_plot(pictures: list[Picture], shorter: int, longer: int) -> str:
+def _sizes_plot(pictures: list[Picture], shorter: int, longer: int) -> bytes:
     sides = [
         ((a.box[2] - a.box[0]) * scale, (a.box[3] - a.box[1]) * scale)
         for x in pictures
@@ -138,10 +128,4 @@ def _sizes_plot(pictures: list[Picture], shorter: int, longer: int) -> str:
     for axes in (sizes, shapes):
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(ScalarFormatter())
-    stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=100)
-    return _base64(stream.getvalue())
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+    return as_png(figure, dpi=100)

@@ -7,33 +7,27 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter, ScalarFormatter
 
 from ..modeling.structures import level_number
+from .page import plot
 
 LEVELS_FILE = "levels.json"
 
 
-def plot_levels(run: Path) -> Path:
-    """Write the three plots, and return their folder."""
+def plot_levels(run: Path, logged: dict[int, dict[str, float]]) -> dict[str, bytes]:
+    """The three plots as PNG files, from the rows of metrics.json by step."""
+    if not (run / LEVELS_FILE).exists():
+        return {}
     tracked = json.loads((run / LEVELS_FILE).read_text())
-    metrics = run / "metrics.json"  # A trainer with writers of its own may keep none.
-    logged = map(json.loads, metrics.read_text().splitlines() if metrics.exists() else [])
-    # A resumed run logs some steps again, and the later line is the one that counts.
-    by_step = {row["iteration"] + 1: row for row in logged if "selection/as_heuristic" in row}
+    by_step = {step: row for step, row in logged.items() if "selection/as_heuristic" in row}
     numbers = np.array([level_number(stride) for stride in tracked["strides"]])
     plots = {
-        "level_shares": lambda axes: _shares(axes, dict(sorted(by_step.items())), numbers),
+        "level_shares": lambda axes: _shares(axes, by_step, numbers),
         "level_changes": lambda axes: _changes(axes, tracked),
         "level_by_size": lambda axes: _by_size(axes, tracked, numbers),
     }
-    (run / "plots").mkdir(exist_ok=True)
-    for name, draw in plots.items():
-        figure = Figure(figsize=(8, 4.4), layout="constrained")
-        draw(figure.subplots())
-        figure.savefig(run / "plots" / f"{name}.png", dpi=110)
-    return run / "plots"
+    return {name: plot(draw) for name, draw in plots.items()}
 
 
 def _shares(axes: Axes, rows: dict[int, dict[str, float]], numbers: np.ndarray) -> None:

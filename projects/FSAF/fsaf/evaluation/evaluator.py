@@ -1,0 +1,84 @@
+"""Scores a model on a registered data set, in the way of Detectron2's `COCOEvaluator`."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.utils import comm
+
+from ..errors import UserError
+from ..files import write_bytes, write_json
+from .metrics import ap_by_class, ap_by_shape, coco_figures, curves, match
+from .mistakes import analyse
+from .results import Results, with_nulls
+from .tables import Detections, Truth, read_truth
+
+ANALYSIS_FILE = "analysis.json"
+
+
+class Evaluator(DatasetEvaluator):
+    """Gives `COCOEvaluator`'s figures and more, and leaves the detections and their analysis."""
+
+    def __init__(self, name: str, folder: Path, max_detections: int = 100) -> None:
+        self._name, self._folder, self._cap = name, folder, max(100, max_detections)
+        self.reset()
+
+    def reset(self) -> None:
+        self._rows: dict[Any, np.ndarray] = {}  # by picture id: class, x, y, width, height, score
+
+    def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
+        for entry, output in zip(inputs, outputs, strict=True):
+            found = output["instances"]
+            corner, end = found.pred_boxes.tensor.split(2, dim=1)
+            columns = [found.pred_classes[:, None], corner, end - corner, found.scores[:, None]]
+            self._rows[entry["image_id"]] = torch.cat(columns, dim=1).cpu().numpy()
+
+    def evaluate(self) -> Results:
+        rows = {key: value for part in comm.gather(self._rows) for key, value in part.items()}
+        if not comm.is_main_process():
+            return {}
+        truth = read_truth(self._name)
+        found = self._detections(truth, rows)
+        write_bytes(self._folder / "coco_instances_results.json", _as_coco_results(truth, found))
+        (self._folder / ANALYSIS_FILE).unlink(missing_ok=True)
+        if not len(truth.classes):  # as on COCO's test-dev
+            return {}
+
+        evaluation = match(truth, found, self._cap)
+        precision, recall = curves(evaluation)
+        analysis = analyse(truth, found, evaluation)
+        scores = coco_figures(precision, recall) | ap_by_shape(truth, found, self._cap)
+        scores |= {"F1": 100 * analysis["f1"], "F1_threshold": analysis["threshold"]}
+        scores |= ap_by_class(precision, truth.class_names)
+        at_half_iou = precision[0, :, :, 0, -1].T.round(3).tolist()
+        write_json(
+            self._folder / ANALYSIS_FILE,
+            analysis | {"scores": with_nulls(scores), "precision_by_recall": at_half_iou},
+        )
+        return {"bbox": scores}
+
+    def _detections(self, truth: Truth, rows: dict[Any, np.ndarray]) -> Detections:
+        ids = [record["image_id"] for record in truth.records]
+        if len(set(ids)) < len(ids):
+            raise UserError(f"Pictures of {self._name} share an image_id. Give each its own.")
+        parts = [rows.get(key, np.zeros((0, 6))) for key in ids]
+        pictures = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        found = Detections.from_rows(np.column_stack([pictures, np.concatenate(parts)]))
+        if found.classes.max(initial=0) >= len(truth.class_names):
+            raise UserError(
+                f"The model has more classes than the {len(truth.class_names)} of {self._name}. "
+                "Register that data set with the model's classes as its thing_classes."
+            )
+        return found
+
+
+def _as_coco_results(truth: Truth, found: Detections) -> bytes:
+    ids = [record["image_id"] for record in truth.records]
+    results = [
+        {"image_id": ids[n], "category_id": truth.category_ids[k], "bbox": box, "score": score}
+        for n, k, box, score in zip(*(column.tolist() for column in found), strict=True)
+    ]
+    return msgspec.json.encode(results)

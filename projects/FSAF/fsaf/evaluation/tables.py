@@ -1,0 +1,80 @@
+"""A data set's objects and a model's detections, as columns of numbers."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from detectron2.data import MetadataCatalog
+from detectron2.structures import BoxMode
+from detectron2.utils.file_io import PathManager
+
+from ..data.catalog import Record, records_of
+
+
+class Detections(NamedTuple):
+    pictures: np.ndarray  # (D,) indices of `Truth.records`
+    classes: np.ndarray  # (D,)
+    boxes: np.ndarray  # (D, 4): x, y, width, height
+    scores: np.ndarray  # (D,)
+
+    @classmethod
+    def from_rows(cls, rows: np.ndarray) -> "Detections":
+        return cls(rows[:, 0].astype(int), rows[:, 1].astype(int), rows[:, 2:6], rows[:, 6])
+
+
+class Truth(NamedTuple):
+    records: list[Record]  # in the order of their ids, by which COCO breaks ties between scores
+    class_names: list[str]
+    category_ids: list[int]  # each class's id in the annotation file
+    pictures: np.ndarray  # (G,)
+    classes: np.ndarray  # (G,)
+    boxes: np.ndarray  # (G, 4): x, y, width, height
+    areas: np.ndarray  # (G,)
+    crowd: np.ndarray  # (G,): neither a miss when it is missed, nor a hit when it is found
+
+
+def read_truth(name: str) -> Truth:
+    """The labels of a registered data set, as they are now."""
+    records = sorted(records_of(name), key=lambda record: record["image_id"])
+    metadata = MetadataCatalog.get(name)
+    class_of_id = metadata.get("thing_dataset_id_to_contiguous_id")
+    if class_of_id and metadata.get("json_file"):
+        annotations = _in_file(metadata.json_file, records, class_of_id)
+    else:
+        annotations = [(n, a) for n, x in enumerate(records) for a in x.get("annotations", [])]
+    rows = np.array([(picture, *_row(a)) for picture, a in annotations], float).reshape(-1, 8)
+    pictures, classes = rows[:, :2].astype(int).T
+    names = metadata.get("thing_classes") or [str(n) for n in range(classes.max(initial=0) + 1)]
+
+    if class_of_id:
+        ids = sorted(class_of_id, key=class_of_id.get)
+    else:  # Classes that the annotation file lacks get spare ids.
+        own = metadata.get("own_category_ids", {})
+        spare = max(own.values(), default=-1) + 1
+        ids = [own.get(label, spare + index) for index, label in enumerate(names)]
+    return Truth(
+        records, list(names), ids, pictures, classes, rows[:, 2:6], rows[:, 6], rows[:, 7] > 0
+    )
+
+
+def _in_file(
+    file: str, records: list[Record], class_of_id: dict[int, int]
+) -> list[tuple[int, dict[str, Any]]]:
+    """Detectron2's COCO reader drops "area", which decides whether an object is small."""
+    with PathManager.open(file, "rb") as stream:
+        annotations = msgspec.json.decode(stream.read()).get("annotations", [])
+    place = {record["image_id"]: index for index, record in enumerate(records)}
+    return [
+        (place[a["image_id"]], a | {"category_id": class_of_id[a["category_id"]]})
+        for a in annotations
+        if a["image_id"] in place
+    ]
+
+
+def _row(annotation: dict[str, Any]) -> tuple[float, ...]:
+    x, y, width, height = annotation["bbox"]
+    if annotation.get("bbox_mode") == BoxMode.XYXY_ABS:
+        width, height = width - x, height - y
+    area = annotation.get("area") or width * height
+    crowd = bool(annotation.get("iscrowd") or annotation.get("difficult"))
+    return annotation["category_id"], x, y, width, height, area, crowd

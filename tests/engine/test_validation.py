@@ -1,0 +1,86 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from detectron2.engine import hooks
+from detectron2.modeling import build_model
+from detectron2.utils.events import EventStorage
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import fsaf
+from fsaf.data import loader
+from fsaf.data.mapper import Mapper
+from helpers import logged, tiny_config, train
+
+
+def scoring(monkeypatch, *aps):
+    """Validations give these APs in turn, or raise them."""
+    remaining = list(aps)
+
+    def test(*_):
+        if isinstance(ap := remaining.pop(0), BaseException):
+            raise ap
+        return {"bbox": {"AP": ap}}
+
+    monkeypatch.setattr(fsaf.Trainer, "test", test)
+    return remaining
+
+
+@pytest.mark.parametrize("model", ["FSAF", "FCOS"])
+def test_validation_leaves_training_as_it_is(on_scenes, tmp_path, model):
+    settings = on_scenes | {"MODEL.RESNETS.NORM": "BN", "MODEL.META_ARCHITECTURE": model}
+    often = train(settings | {"TEST.EVAL_PERIOD": 2})
+    never = train(settings | {"DATASETS.TEST": (), "OUTPUT_DIR": str(tmp_path / "other")})
+    torch.testing.assert_close(often.model.state_dict(), never.model.state_dict(), rtol=0, atol=0)
+    rows = [row for row in logged(settings["OUTPUT_DIR"]) if "bbox/AP" in row]
+    assert [row["iteration"] for row in rows if row["validation/total_loss"] > 0] == [1, 3, 6]
+    events = EventAccumulator(settings["OUTPUT_DIR"]).Reload()
+    assert [x.step for x in events.Scalars("validation/total_loss")] == [1, 3, 6]
+
+
+def test_the_validation_loss_is_the_models_loss_on_the_validation_pictures(on_scenes):
+    trainer = train(on_scenes | {"MODEL.FSAF.ANCHOR_BASED": False})
+    cfg, twin = trainer.cfg, build_model(trainer.cfg)
+    twin.load_state_dict(trainer.model.state_dict())
+    records = loader.test_records(cfg, cfg.DATASETS.TEST[0])
+    inputs = [Mapper(cfg, training=False).with_objects(record) for record in records]
+    with EventStorage(), torch.no_grad():
+        expected = sum(sum(twin(inputs[n : n + 2]).values()) for n in (0, 2, 4)) / 3
+    assert logged(cfg.OUTPUT_DIR)[-1]["validation/total_loss"] == pytest.approx(float(expected))
+
+
+def test_a_run_validates_on_its_way_by_default(on_scenes):
+    trainer = fsaf.Trainer(train(on_scenes).cfg)
+    assert not any(map(trainer.validation.is_due, range(7)))  # It is shorter than an epoch.
+    cfg = trainer.cfg
+    cfg.SOLVER.MAX_ITER, cfg.TEST.EVAL_PERIOD = 300, -1
+    assert 32 <= fsaf.Trainer(cfg).cfg.TEST.EVAL_PERIOD <= 100
+
+
+def test_early_stopping_counts_across_a_resume_and_stays_stopped(on_scenes, monkeypatch):
+    settings = on_scenes | {"TEST.EVAL_PERIOD": 2, "SOLVER.PATIENCE": 2, "SOLVER.MAX_ITER": 50}
+    folder = Path(settings["OUTPUT_DIR"])
+    left = scoring(monkeypatch, 10.0, 30.0, 30.0, KeyboardInterrupt(), 20.0, 20.0)
+    with pytest.raises(KeyboardInterrupt):
+        train(settings)
+    assert (folder / "last_checkpoint").read_text() == "model_0000007.pth"
+    for _ in range(2):
+        assert train(settings, resume=True).iter == 8
+    assert left == []
+    assert torch.load(folder / "model_final.pth")["iteration"] == 7
+    assert torch.load(folder / "model_best.pth")["AP"] == 30
+    assert json.loads((folder / "results.json").read_text()) == {"bbox": {"AP": 20}}
+
+    scoring(monkeypatch, 25.0)
+    assert train(settings | {"SOLVER.PATIENCE": 3}, resume=True).iter == 10
+
+
+def test_detectron2s_best_checkpointer_sees_each_validation(on_scenes, monkeypatch):
+    scoring(monkeypatch, 10.0, 30.0, 20.0)
+    trainer = fsaf.Trainer(train_config := tiny_config(on_scenes | {"TEST.EVAL_PERIOD": 2}))
+    trainer.register_hooks(
+        [hooks.BestCheckpointer(2, trainer.checkpointer, "bbox/AP", "max", "top")]
+    )
+    trainer.train()
+    assert torch.load(Path(train_config.OUTPUT_DIR, "top.pth"))["iteration"] == 3

@@ -1,0 +1,120 @@
+"""Our evaluator beside the reference, and its account of mistakes beside one made by hand."""
+
+import contextlib
+import io
+import json
+import uuid
+
+import numpy as np
+import pytest
+import torch
+from detectron2.data.datasets import register_coco_instances
+from detectron2.structures import Boxes, Instances
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from fsaf.evaluation import Evaluator
+
+FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR", "ARs", "ARm", "ARl"]
+IDS = [3, 7, 90]
+
+
+def evaluate(folder, annotations, detections, pictures=(5,)):
+    """`detections` are (picture, class, x, y, width, height, score)."""
+    content = {
+        "info": {},
+        "images": [
+            {"id": n, "file_name": f"{n}.png", "width": 400, "height": 400} for n in pictures
+        ],
+        "annotations": [{"id": n, "iscrowd": 0} | a for n, a in enumerate(annotations, 1)],
+        "categories": [{"id": n, "name": f"class {n}"} for n in IDS],
+    }
+    (folder / "truth.json").write_text(json.dumps(content))
+    register_coco_instances(name := uuid.uuid4().hex, {}, folder / "truth.json", str(folder))
+    evaluator = Evaluator(name, folder)
+    rows = torch.tensor(detections, dtype=torch.float32).view(-1, 7)
+    for picture in pictures:
+        own = rows[rows[:, 0] == picture]
+        boxes = Boxes(torch.cat([own[:, 2:4], own[:, 2:4] + own[:, 4:6]], 1))
+        found = Instances(
+            (400, 400), pred_boxes=boxes, scores=own[:, 6], pred_classes=own[:, 1].long()
+        )
+        evaluator.process([{"image_id": picture}], [{"instances": found}])
+    return evaluator.evaluate()["bbox"], json.loads((folder / "analysis.json").read_text())
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6))
+def test_the_twelve_figures_are_pycocotools(tmp_path_factory, seed):
+    chance, folder, pictures = (
+        np.random.default_rng(seed),
+        tmp_path_factory.mktemp("c"),
+        (9, 2, 40, 5),
+    )
+    annotations, detections = [], []
+    for _ in range(chance.integers(1, 60)):
+        picture, k = int(chance.choice(pictures[:3])), int(chance.integers(3))
+        box = np.append(chance.uniform(0, 150, 2), 2 ** chance.uniform(3, 8, 2))
+        annotations.append(
+            {
+                "image_id": picture,
+                "category_id": IDS[k],
+                "bbox": box.tolist(),
+                "area": box[2] * box[3] * chance.uniform(0.3, 1),  # as of a mask
+                "iscrowd": int(chance.random() < 0.1),
+            }
+        )
+        for _ in range(chance.integers(1, 15)):
+            where = picture if chance.random() < 0.9 else 5
+            label, tied_score = k if chance.random() < 0.8 else 0, chance.integers(1, 9) / 10
+            detections.append([where, label, *(box * chance.uniform(0.85, 1.15, 4)), tied_score])
+    scores, analysis = evaluate(folder, annotations, detections, pictures)
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO(folder / "truth.json")
+        reference = COCOeval(
+            truth, truth.loadRes(str(folder / "coco_instances_results.json")), "bbox"
+        )
+        reference.evaluate()
+        reference.accumulate()
+        reference.summarize()
+    expected = np.where(reference.stats < 0, np.nan, 100 * reference.stats)
+    assert [scores[key] for key in FIGURES] == pytest.approx(expected, abs=1e-9, nan_ok=True)
+    # Each object stands once in the confusion matrix.
+    objects = sum(count for true, _, count in analysis["confusion"] if true >= 0)
+    assert objects == sum(not a["iscrowd"] for a in annotations)
+
+
+def test_each_kind_of_mistake_and_the_best_threshold(tmp_path):
+    annotations = [
+        {"image_id": 5, "category_id": 3, "bbox": [30 * n, 0, 20, 20], "area": 400}
+        for n in range(9)
+    ]
+    annotations += [{"image_id": 5, "category_id": 3, "bbox": [0, 200, 99, 99], "iscrowd": 1}]
+    detections = [
+        [5, 0, 0, 0, 20, 20, 0.95],  # right
+        [5, 0, 1, 0, 20, 20, 0.9],  # a second box on it
+        [5, 1, 30, 0, 20, 20, 0.9],  # of the wrong class
+        [5, 0, 60, 10, 20, 20, 0.9],  # with an IoU of a third; its object stays unseen
+        [5, 2, 300, 300, 20, 20, 0.9],  # on nothing
+        [5, 0, 10, 210, 20, 20, 0.9],  # in the crowd
+        *([5, 0, 30 * n, 0, 20, 20, 0.6] for n in range(3, 8)),  # right
+        *([5, 0, 30 * n, 100, 20, 20, 0.2] for n in range(9)),  # on nothing
+        [5, 0, 240, 0, 20, 20, 0.1],  # right, but not worth the nine above
+    ]
+    scores, analysis = evaluate(tmp_path, annotations, detections)
+    assert (scores["F1_threshold"], scores["F1"]) == pytest.approx((0.4, 100 * 2 * 6 / (10 + 9)))
+    assert (analysis["precision"], analysis["recall"]) == pytest.approx((6 / 10, 6 / 9))
+    once = ["wrong_class", "duplicate", "misplaced", "background", "low_score", "unseen"]
+    assert analysis["kinds"] == {"hit": 6} | dict.fromkeys(once, 1)
+    assert sorted(analysis["confusion"]) == [
+        [-1, 0, 2],
+        [-1, 2, 1],
+        [0, -1, 2],
+        [0, 0, 6],
+        [0, 1, 1],
+    ]
+    drawn = {box["kind"]: box["box"] for box in analysis["worst"][0]["boxes"]}
+    assert (drawn["unseen"], drawn["low_score"]) == ([60, 0, 20, 20], [240, 0, 20, 20])
