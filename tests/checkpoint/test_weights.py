@@ -1,6 +1,8 @@
 import errno
+import json
 import os
 import pickle
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -22,10 +24,10 @@ def hub(tmp_path, monkeypatch):
     """Serves one of timm's models, with random weights, in place of any repository."""
     monkeypatch.setenv("FVCORE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *_: tmp_path / "model.safetensors"
+        "huggingface_hub.hf_hub_download", lambda _, name: (tmp_path / name).resolve(strict=True)
     )
 
-    def serve(name):
+    def serve(name, **changes):
         torch.manual_seed(0)
         resnet = timm.create_model(name, zero_init_last=False)
         for module in resnet.modules():
@@ -34,6 +36,11 @@ def hub(tmp_path, monkeypatch):
                 torch.nn.init.uniform_(module.weight, 0.1, 0.5)
         resnet(torch.randn(2, 3, 96, 96))
         save_file(resnet.state_dict(), tmp_path / "model.safetensors")
+        card = {
+            "architecture": name.split(".")[0],
+            "pretrained_cfg": resnet.pretrained_cfg | changes,
+        }
+        (tmp_path / "config.json").write_text(json.dumps(card))
         return resnet.eval()
 
     return serve
@@ -73,6 +80,46 @@ def test_weights_that_do_not_fit_the_config_are_refused(hub, depth, overrides, m
     cfg = load_config("fsaf_plus_R_18_small", overrides)
     with pytest.raises(UserError, match=message):
         Checkpointer(build_model(cfg), cfg).load(cfg.MODEL.WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("resnet18", {"std": [0.5] * 3}, r"PIXEL_STD \[127.5"),
+        ("resnetblur18", {}, "cannot reproduce"),
+    ],
+)
+def test_timms_own_description_of_a_backbone_counts(hub, name, changes, message):
+    hub(name, **changes)
+    cfg = load_config("fsaf_plus_R_18_small")
+    with pytest.raises(UserError, match=message):
+        Checkpointer(build_model(cfg), cfg).load(cfg.MODEL.WEIGHTS)
+
+
+SAVERS = {
+    "torchvision.pth": torch.save,
+    "old.pth": lambda x, file: torch.save(x, file, _use_new_zipfile_serialization=False),
+    "timm.safetensors": save_file,
+    "training.pth.tar": lambda weights, file: torch.save(
+        {"state_dict": {f"module.{k}": v for k, v in weights.items()}, "args": Namespace(lr=1)},
+        file,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+@torch.no_grad()
+def test_a_backbone_loads_from_a_local_file(hub, tmp_path, name):
+    resnet, cfg = hub("resnet18"), load_config("fsaf_plus_R_18_small", ["MODEL.DEVICE", "cpu"])
+    (tmp_path / "config.json").unlink()
+    SAVERS[name](resnet.state_dict(), tmp_path / name)
+    model, picture = build_model(cfg).eval(), torch.randn(1, 3, 64, 64)
+    Checkpointer(model, cfg).load_to_fine_tune(str(tmp_path / name))
+    found = model.backbone.bottom_up(picture)["res5"]
+    torch.testing.assert_close(found, resnet.forward_features(picture), rtol=1e-3, atol=1e-3)
+    cfg.MODEL.PIXEL_STD = [1.0, 1.0, 1.0]
+    with pytest.raises(UserError, match=r"was trained with MODEL\.PIXEL_STD"):
+        Checkpointer(model, cfg).load(str(tmp_path / name))
 
 
 def test_a_failed_download_says_what_to_do(hub):

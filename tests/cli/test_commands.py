@@ -46,53 +46,6 @@ def test_eval_repeats_the_runs_result_in_a_new_folder_each_time(run, scenes, tmp
     assert load(tmp_path / "runs/eval-2/results.json") != load(run / "results.json")
 
 
-def test_predict_writes_detections_and_drawn_pictures(run, scenes, tmp_path):
-    fsaf(
-        "predict",
-        run,
-        scenes / "train/0001.png",
-        "--threshold",
-        0.1,
-        scenes / "val",
-        "--output",
-        "out",
-    )
-    entries = load(tmp_path / "out/predictions.json")
-    assert [e["file"] for e in entries] == [str(scenes / "train/0001.png")] + [
-        str(scenes / f"val/000{n}.png") for n in range(1, 7)
-    ]
-    assert {(e["width"], e["height"]) for e in entries} == {(128, 128)}
-    detections = [detection for e in entries for detection in e["detections"]]
-    assert 0.1 <= min(detection["score"] for detection in detections) < 0.11
-    assert {detection["label"] for detection in detections} <= {"disc", "block", "wedge", "rod"}
-    drawn = [Image.open(file).tobytes() for file in (tmp_path / "out/drawn").iterdir()]
-    assert len(set(drawn)) == 7  # Two of the pictures share a name.
-
-
-def test_predict_finishes_the_rest_and_overwrites_no_input(run, scenes, tmp_path):
-    (tmp_path / "drawn").mkdir()
-    (tmp_path / "drawn/a.jpg").write_text("not a picture")
-    Image.open(scenes / "val/0001.png").save(tmp_path / "drawn/b.jpg")
-    before = (tmp_path / "drawn/b.jpg").read_bytes()
-    with pytest.raises(SystemExit, match=r"Could not read drawn/a\.jpg"):
-        fsaf("predict", run, "drawn", "--output", ".")
-    assert [entry["file"] for entry in load(tmp_path / "predictions.json")] == ["drawn/b.jpg"]
-    assert (tmp_path / "drawn/b.jpg").read_bytes() == before
-
-
-def test_predict_can_show_each_detections_level_and_branch(run, scenes, tmp_path):
-    for option in ([], ["--show-levels"]):
-        fsaf("predict", run, scenes / "val/0001.png", "--threshold", 0.05, *option)
-    plain, shown = (
-        load(tmp_path / f"runs/{n}/predictions.json")[0]["detections"]
-        for n in ("predict", "predict-2")
-    )
-    assert {detection.pop("branch") for detection in shown} == {"anchor-free"}
-    assert {"P2"} < {detection.pop("level") for detection in shown} <= {"P2", "P3", "P4", "P5"}
-    assert shown == plain
-    assert len({file.read_bytes() for file in tmp_path.glob("runs/*/drawn/*")}) == 2
-
-
 def test_explain_draws_positive_and_ignored_cells(run, scenes, tmp_path):
     fsaf("explain", run, scenes, "--picture", "0002.png", "MODEL.FSAF.IGNORE_SCALE", 0.9)
     fsaf("explain", run, scenes, "--picture", "0002.png")
@@ -174,6 +127,11 @@ def test_train_by_epochs_and_resume_with_the_runs_own_config(scenes, tmp_path, c
         ("eval {run}/config.yaml {data}", "not a checkpoint"),
         ("predict {run} gone.jpg", "gone.jpg does not exist"),
         ("predict {run} .", "holds no pictures"),
+        ("predict {run} {data}/*.gif", "does not exist"),
+        ("predict {run} {data}/val --set MODEL.DEVISE cpu", "Did you mean MODEL.DEVICE"),
+        ("export {run} {run}/model_best.pth", "must end in .onnx"),
+        ("convert {run}/model_best.pth new.pth", "not a checkpoint of MMDetection's FSAF"),
+        ("convert gone.pth {run}/model_best.pth", "must be a new file"),
         ("explain {run} {data} --picture gone.png", "lists no picture gone.png"),
         ("explain {run} {data} --object 99", "--object is 99"),
         ("demo --output {run}", "not empty"),

@@ -29,7 +29,9 @@ def test_the_mapper_equals_detectron2s(scenes, order, crop):
             results.append(
                 (x["image"], x["instances"].gt_boxes.tensor, x["instances"].gt_classes, x["height"])
             )
-        torch.testing.assert_close(*results)
+        (ours, *labels), (theirs, *expected) = results
+        torch.testing.assert_close(labels, expected)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2)  # Its resizing is Pillow's.
 
 
 def test_m1_a_picture_with_only_crowd_boxes_trains_as_background(own_scenes, on_scenes):

@@ -3,7 +3,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 import fsaf
-from fsaf.inference import with_test_augmentation
+from fsaf.inference import as_detector
 from helpers import assert_same_detections, tiny_config
 
 
@@ -36,7 +36,7 @@ def test_every_size_and_flip_comes_back_to_the_original_picture():
     )
     image, model = torch.zeros(3, 100, 200, dtype=torch.uint8), FindsTheWhiteBox()
     image[:, 20:60, 30:80] = 255
-    found = with_test_augmentation(cfg, model)([{"image": image}])[0]["instances"]
+    found = as_detector(cfg, model)([{"image": image}])[0]["instances"]
     assert model.views == [(h, 2 * h, left) for h in (50, 200, 300) for left in (30, 120)]
     assert found.pred_boxes.tensor.tolist() == [[30, 20, 80, 60]] * 6
 

@@ -1,12 +1,23 @@
+import itertools
+import json
 import shutil
+import subprocess
+import sys
 
 import cv2
 import numpy as np
 import pytest
+import torch
+from detectron2.data.transforms import ResizeShortestEdge
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fsaf
 from fsaf import UserError
-from helpers import assert_same_detections
+from fsaf.checkpoint.stored import write_checkpoint
+from fsaf.cli import main
+from fsaf.data.augmentation import Resize
+from helpers import assert_same_detections, lively, tiny_config, tiny_model
 
 
 def test_a_path_an_array_and_a_list_give_the_same_from_a_checkpoint_alone(run, scenes, tmp_path):
@@ -36,3 +47,90 @@ def test_pictures_of_any_shape(run, shape):
 def test_what_is_not_a_bgr_picture_is_refused(run, bad):
     with pytest.raises(UserError, match="uint8 BGR array"):
         fsaf.Predictor(run)(bad)
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Makes one with both branches, whose scores vary from picture to picture."""
+
+    def make(settings=None):
+        settings = {"MODEL.FSAF.CLASS_NAMES": list("abcd")} | (settings or {})
+        write_checkpoint(
+            tmp_path / "model.pth", lively(tiny_model(settings)), tiny_config(settings)
+        )
+        return tmp_path / "model.pth"
+
+    return make
+
+
+def test_detections_do_not_depend_on_the_rest_of_the_batch(checkpoint):
+    predictor, batches = fsaf.Predictor(checkpoint({"MODEL.RETINANET.NORM": "GN"})), []
+    chance = np.random.default_rng(0)
+    widths = [128, 150, 300, 140, 155, 128, 160, 290]  # The first pad to 128, 160 and 320.
+    pictures = [chance.integers(256, size=(128, width, 3), dtype=np.uint8) for width in widths]
+    alone = [predictor(picture) for picture in pictures]
+    predictor.model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    for ours, expected in zip(predictor(pictures), alone, strict=True):
+        assert_same_detections(ours, expected, 0.01)
+    assert (sorted(batches), predictor([])) == ([2, 2, 4], [])
+
+
+@pytest.mark.parametrize("order", ["RGB", "BGR"])
+def test_p1_a_path_an_array_and_the_test_loader_agree(checkpoint, scenes, order):
+    predictor = fsaf.Predictor(checkpoint({"INPUT.FORMAT": order, "INPUT.MIN_SIZE_TEST": 96}))
+    cfg = predictor.cfg
+    cfg.MODEL.FSAF.CLASS_NAMES = []
+    batch = next(iter(fsaf.Trainer.build_test_loader(cfg, str(scenes / "val.json"))))
+    assert len(batch) == 4
+    for entry, output in zip(batch, predictor.model(batch), strict=True):
+        for picture in (entry["file_name"], cv2.imread(entry["file_name"])):
+            assert_same_detections(predictor(picture), output["instances"], 0.01)
+    red = cv2.imread(batch[0]["file_name"])[..., 2].mean()
+    assert batch[0]["image"][order.index("R")].float().mean() == pytest.approx(red, abs=0.5)
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(8, 200))
+def test_resizing_is_detectron2s_to_within_a_grey_level(height, width, size):
+    picture = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    ours, theirs = (
+        kind(size, 10**5).get_transform(picture).apply_image(picture)
+        for kind in (Resize, ResizeShortestEdge)
+    )
+    assert np.abs(ours.astype(int) - theirs).max() <= 2
+    assert np.abs(ours.astype(int) - theirs).mean() < 0.1
+
+
+def test_p2_a_fresh_process_knows_the_class_names(run):
+    program = "import fsaf, sys; print(*fsaf.Predictor(sys.argv[1]).class_names)"
+    printed = subprocess.check_output([sys.executable, "-c", program, run], text=True)
+    assert printed == "disc block wedge rod\n"
+
+
+def test_p3_both_branches_obey_the_threshold(checkpoint, scenes):
+    file = checkpoint({"TEST.DETECTIONS_PER_IMAGE": 10**4, "MODEL.RETINANET.NMS_THRESH_TEST": 1.0})
+    everything = fsaf.Predictor(file, 0.0)(scenes / "val/0001.png")
+    threshold = float(everything.scores[everything.pred_anchor_free][20])
+    found = fsaf.Predictor(file, threshold)(scenes / "val/0001.png")
+    assert set(found.pred_anchor_free.tolist()) == {False, True}
+    assert_same_detections(found, everything[everything.scores > threshold])
+
+
+def test_p3_the_display_threshold_is_the_best_f1s_and_leaves_evaluation_alone(
+    run, scenes, tmp_path
+):
+    results = json.loads((run / "results.json").read_text())["bbox"]
+    predictor = fsaf.Predictor(run / "model_final.pth", "display")
+    assert predictor.threshold == results["F1_threshold"] > 0.05 == fsaf.Predictor(run).threshold
+    assert fsaf.Predictor(run).display_threshold == predictor.threshold
+    torch.save(
+        torch.load(run / "model_final.pth") | {"display_threshold": 0.99}, tmp_path / "m.pth"
+    )
+    main(["eval", str(tmp_path / "m.pth"), str(scenes), "--output", str(tmp_path)])
+    assert json.loads((tmp_path / "results.json").read_text())["bbox"] == results
+
+
+def test_a_stream_reads_only_a_little_ahead(run):
+    taken = itertools.count()
+    endless = (np.zeros((16, 16, 3), np.uint8) for _ in taken)
+    assert len(list(itertools.islice(fsaf.Predictor(run).stream(endless), 100))) == 100
+    assert next(taken) < 200

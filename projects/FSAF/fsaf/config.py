@@ -50,6 +50,9 @@ def add_keys(cfg: CfgNode) -> None:
     fsaf.BOX_LOSS_WEIGHT = 1.0
     fsaf.BOX_BIAS = 0.1
     fsaf.CENTERNESS = False
+    fsaf.CELL_CENTER = 0.5  # in strides; these three are otherwise in MMDetection
+    fsaf.RELU_BEFORE_P7 = True
+    fsaf.CLIP_BEFORE_NMS = False
     fsaf.PRECISION = "auto"
     fsaf.COMPILE = "auto"
     fsaf.CLASS_NAMES = []  # filled in from the training data
@@ -62,7 +65,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.SOLVER.IMS_PER_PASS = 0
     cfg.SOLVER.PATIENCE = 0
     cfg.SOLVER.KEEP_CHECKPOINTS = 3
-    cfg.SOLVER.REFERENCE = CfgNode(SCHEDULE_KEYS | {"FIXED": []})
+    cfg.SOLVER.REFERENCE = CfgNode(SCHEDULE_KEYS)
+    cfg.EXPLICIT_KEYS = []  # follow neither the batch nor a checkpoint
     cfg.INPUT.COLOR_JITTER = CfgNode({"BRIGHTNESS": 0.0, "CONTRAST": 0.0, "SATURATION": 0.0})
     cfg.INPUT.SMALL_OBJECT_SIZE = 0
 
@@ -90,7 +94,7 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
     cfg = default_config()
     try:
         values = CfgNode.load_yaml_with_base(str(file), allow_unsafe=False)
-        settings = list(_flatten(values))
+        settings = list(flatten(values))
     except yaml.constructor.ConstructorError as error:
         raise UserError(_code_in_yaml(file, error)) from error
     except (
@@ -103,7 +107,7 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
     ) as error:
         raise UserError(f"{file} is not a config of plain YAML keys and values: {error}") from error
     for key, value in settings:
-        _set(cfg, key, value, f"{file}: ")
+        set_key(cfg, key, value, f"{file}: ")
     apply_overrides(cfg, overrides)
     return cfg
 
@@ -121,11 +125,11 @@ def _code_in_yaml(file: Path, error: yaml.MarkedYAMLError) -> str:
 def parse_config(text: str, source: Path) -> CfgNode:
     """A config that training wrote, set to run on this machine's device."""
     cfg = default_config()
-    known = dict(_flatten(cfg))
-    for key, value in _flatten(yaml.safe_load(text)):
+    known = dict(flatten(cfg))
+    for key, value in flatten(yaml.safe_load(text)):
         # Other versions of Detectron2, and other projects, add keys that this one does not read.
         if key != "MODEL.DEVICE" and key in known:
-            _set(cfg, key, value, f"{source}: ")
+            set_key(cfg, key, value, f"{source}: ")
     return cfg
 
 
@@ -147,23 +151,21 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
     if any(key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")) for key in settings):
         settings = {"INPUT.SMALL_OBJECT_SIZE": 0} | settings  # A size that is asked for stands.
     for key, value in settings.items():
-        _set(cfg, key, value)
-    reference = cfg.SOLVER.REFERENCE  # A rate that is asked for stands, even if it is the config's.
-    asked_for = [key for key in SCHEDULE_KEYS if f"SOLVER.{key}" in settings]
-    reference.FIXED = sorted({*reference.FIXED, *asked_for})
+        set_key(cfg, key, value)
+    cfg.EXPLICIT_KEYS = sorted({*cfg.EXPLICIT_KEYS, *settings})
 
 
-def _flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in node.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
+            yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
-def _set(cfg: CfgNode, key: str, value: Any, source: str = "") -> None:
+def set_key(cfg: CfgNode, key: str, value: Any, source: str = "") -> None:
     """As yacs would, but it also takes 1 for 1.0, "true" for True and one item for a list."""
-    known = dict(_flatten(cfg))
+    known = dict(flatten(cfg))
     if key not in known:
         close = difflib.get_close_matches(key.upper(), known, n=1)
         hint = f"Did you mean {close[0]}?" if close else "A run's config.yaml lists them all."
@@ -206,7 +208,7 @@ def setting(cfg: CfgNode, key: str) -> Any:
 
 def differences(first: CfgNode, second: CfgNode) -> list[str]:
     """The keys that both have, with different values."""
-    ours, theirs = (dict(_flatten(yaml.safe_load(cfg.dump()))) for cfg in (first, second))
+    ours, theirs = (dict(flatten(yaml.safe_load(cfg.dump()))) for cfg in (first, second))
     return [key for key, value in ours.items() if theirs.get(key, value) != value]
 
 

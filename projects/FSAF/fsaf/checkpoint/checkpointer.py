@@ -1,34 +1,20 @@
 """Detectron2's checkpointer, made to write whole files and to refuse weights that do not fit."""
 
-import io
 import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..config import parse_config, setting
+from ..console import logger
 from ..errors import UserError, some_of
-from ..files import write_bytes, write_text
-from .reading import FORMAT_VERSION, read_checkpoint
-from .stored import LAST, numbered_checkpoints
-
-# Weights load cleanly under other values of these keys, and then compute nonsense.
-TORCHVISION_CONVENTIONS = {
-    "INPUT.FORMAT": "RGB",
-    "MODEL.PIXEL_MEAN": [123.675, 116.28, 103.53],
-    "MODEL.PIXEL_STD": [58.395, 57.12, 57.375],
-    "MODEL.RESNETS.STRIDE_IN_1X1": False,
-}
-CAFFE_CONVENTIONS = {"INPUT.FORMAT": "BGR"}
-CONVENTIONS_BY_AUTHOR: dict[str, dict[str, Any]] = {
-    "torchvision": TORCHVISION_CONVENTIONS,
-    "Caffe2": CAFFE_CONVENTIONS,
-    "Detectron2 Model Zoo": CAFFE_CONVENTIONS,
-}
+from ..files import write_text
+from .conventions import check_conventions
+from .fine_tuning import carry_over
+from .reading import read_checkpoint
+from .stored import LAST, local_weights, numbered_checkpoints, write_checkpoint
 
 
 class Checkpointer(DetectionCheckpointer):
@@ -36,7 +22,7 @@ class Checkpointer(DetectionCheckpointer):
         super().__init__(model, cfg.OUTPUT_DIR, **checkpointables)
         self.cfg = cfg
         self.unfilled: list[str] = []  # by the last load
-        self._loading = ""
+        self._loading, self._fine_tuning = "", False
 
     def save(self, name: str, **extras: Any) -> None:
         """Write a checkpoint from which the run can resume."""
@@ -47,15 +33,7 @@ class Checkpointer(DetectionCheckpointer):
 
     def save_weights(self, file_name: str, **extras: Any) -> None:
         """Write all that prediction needs, and leave the place to resume from as it is."""
-        content = {
-            "format_version": FORMAT_VERSION,
-            "model": self.model.state_dict(),
-            "config": self.cfg.dump(),
-            "class_names": list(self.cfg.MODEL.FSAF.CLASS_NAMES),
-        }
-        # In memory first: torch.save reports a full disk as a fault of its own.
-        torch.save(content | extras, archive := io.BytesIO())
-        write_bytes(Path(self.save_dir, file_name), archive.getbuffer())
+        write_checkpoint(Path(self.save_dir, file_name), self.model, self.cfg, **extras)
 
     def prune(self, iteration: int, keep: int) -> None:
         """Of the numbered checkpoints up to `iteration`, delete all but the last `keep`, if any."""
@@ -66,9 +44,7 @@ class Checkpointer(DetectionCheckpointer):
 
     def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._loading, self.unfilled = path, []
-        if path and "://" not in path and not Path(path).is_file():
-            raise UserError(f"The weights {path} are not a file. Check MODEL.WEIGHTS.")
-        return super().load(path, *args, **kwargs)
+        return super().load(path and str(local_weights(path)), *args, **kwargs)
 
     def load_whole(self, path: str, with_state: bool = False) -> None:
         """Load weights that must fill the model: to evaluate, to predict or to resume."""
@@ -81,20 +57,25 @@ class Checkpointer(DetectionCheckpointer):
                 "MODEL.WEIGHTS to a checkpoint that was trained with this config."
             )
 
+    def load_to_fine_tune(self, path: str) -> None:
+        """Load what fits, and say what starts fresh."""
+        self._fine_tuning = True
+        try:
+            self.load(path, checkpointables=[])
+        finally:
+            self._fine_tuning = False
+        parts = (".".join(key.split(".")[:2]) for key in self.unfilled)
+        fresh = dict.fromkeys(re.sub(r"backbone\.(fpn_|top_).*", "the pyramid", x) for x in parts)
+        if path:
+            logger.info(f"Loaded {path}." + f" Starting fresh: {some_of(fresh, 8)}." * bool(fresh))
+
     def _load_file(self, filename: str) -> dict[str, Any]:
         content = read_checkpoint(filename)
-        self._check_conventions(content)
+        check_conventions(self.cfg, content, self._loading)
+        if self._fine_tuning:
+            names = list(self.cfg.MODEL.FSAF.CLASS_NAMES)
+            content["model"] = carry_over(content, self.model.state_dict(), names)
         return content
-
-    def _check_conventions(self, content: dict[str, Any]) -> None:
-        expected = CONVENTIONS_BY_AUTHOR.get(content.get("__author__", ""), {})
-        if "format_version" in content:
-            trained_with = parse_config(content["config"], Path(self._loading))
-            keys = [*TORCHVISION_CONVENTIONS, "MODEL.FSAF.OFFSET_NORMALIZER"]
-            expected = {key: setting(trained_with, key) for key in keys}
-        wrong = [f"{k} {value}" for k, value in expected.items() if setting(self.cfg, k) != value]
-        if wrong:
-            raise UserError(f"{self._loading} was trained with {', '.join(wrong)}. Set the same.")
 
     def _load_model(self, checkpoint: dict[str, Any]) -> Any:
         try:

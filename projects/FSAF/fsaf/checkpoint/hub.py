@@ -7,25 +7,12 @@ from typing import IO, Any
 import torch
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import PathHandler, get_cache_dir
-from torch import Tensor
 
 from ..errors import UserError
 from ..files import atomic_write
+from .reading import read_checkpoint
 
 PREFIX = "hf://"
-
-
-def rename_resnet_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """From torchvision's and timm's names to Detectron2's, without the classifier."""
-    renamed = {}
-    for name, value in weights.items():
-        if name.startswith("fc.") or name.endswith("num_batches_tracked"):
-            continue
-        name, in_stage = re.subn(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", name)
-        name = re.sub(r"\bbn(\d)", r"conv\1.norm", name)
-        name = name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
-        renamed[name if in_stage else f"stem.{name}"] = value
-    return renamed
 
 
 class HubHandler(PathHandler):
@@ -40,17 +27,11 @@ class HubHandler(PathHandler):
             raise UserError(f"{path} names no repository. Write it as hf://timm/resnet50.tv_in1k.")
         converted = Path(get_cache_dir(), "fsaf", f"{repository}.pth")
         if force or not converted.exists():
-            weights = _download(repository)
-            if "layer1.0.conv1.weight" not in weights:
+            checkpoint = read_checkpoint(_download(repository))
+            if checkpoint.get("__author__") != "torchvision":
                 raise UserError(
                     f"{path} is not a ResNet in timm's layout. Try timm/resnet50.tv_in1k."
                 )
-            # The flag makes Detectron2 find the ResNet wherever the model keeps it.
-            checkpoint = {
-                "model": rename_resnet_weights(weights),
-                "__author__": "torchvision",
-                "matching_heuristics": True,
-            }
             with atomic_write(converted) as file:
                 torch.save(checkpoint, file)
         return str(converted)
@@ -59,16 +40,16 @@ class HubHandler(PathHandler):
         return Path(self._get_local_path(path)).open(mode, buffering)
 
 
-def _download(repository: str) -> dict[str, Tensor]:
+def _download(repository: str) -> str:
     from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
 
     try:
-        return load_file(hf_hub_download(repository, "model.safetensors"))
+        hf_hub_download(repository, "config.json")  # It lands beside the weights.
+        return hf_hub_download(repository, "model.safetensors")
     except Exception as error:  # The client's error types differ between its versions.
         raise UserError(
             f"Could not download {PREFIX}{repository} ({str(error).splitlines()[0]}). Check the "
-            "name and the network, or set MODEL.WEIGHTS to a local checkpoint."
+            "name and the network, or set MODEL.WEIGHTS to a torchvision or timm file."
         ) from error
 
 

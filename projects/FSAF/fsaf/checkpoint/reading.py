@@ -1,13 +1,16 @@
 """Reads weights from a file without running any code from it."""
 
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from ..errors import UserError
+from .resnet import from_torchvision
 
 FORMAT_VERSION = 1
 
@@ -46,30 +49,55 @@ def _number_type(*arguments: Any) -> np.dtype:
     return dtype
 
 
-def read_checkpoint(file: str | Path) -> dict[str, Any]:
-    """A dict whose "model" holds the weights, from any kind of file that Detectron2 reads."""
-    suffix = Path(file).suffix
+class _Inert:
+    """Stands in for any object that another trainer keeps beside its weights."""
+
+    def __init__(self, *arguments: Any) -> None: ...
+    def __setstate__(self, state: Any) -> None: ...
+
+
+def read_file(file: str | Path) -> dict[str, Any]:
+    readers: dict[str, Any] = {".pkl": _read_pickle, ".safetensors": load_file}
     try:
-        content = _read_pickle(file) if suffix == ".pkl" else _read_torch(file)
+        content = readers.get(Path(file).suffix, _read_torch)(file)
     except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
-        raise UserError(
-            f"{file} is damaged, or is not a checkpoint of tensors and plain values. Use another."
-        ) from error
+        raise _no_checkpoint(file) from error
     if not isinstance(content, dict):
-        raise UserError(f"{file} holds a {type(content).__name__}, not a checkpoint.")
+        raise _no_checkpoint(file)
+    return content
+
+
+def read_checkpoint(file: str | Path) -> dict[str, Any]:
+    """A dict whose "model" holds the weights under Detectron2's names."""
+    content = read_file(file)
     if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise UserError(f"{file} was written by a newer version of fsaf. Upgrade to open it.")
-    if "model" in content:
+    is_pickle = Path(file).suffix == ".pkl"
+    key = next((k for k in ("model", "state_dict", "model_state", "blobs") if k in content), None)
+    weights = content[key] if key else content
+    if not isinstance(weights, dict) or not any(
+        isinstance(value, torch.Tensor | np.ndarray) for value in weights.values()
+    ):
+        raise _no_checkpoint(file)
+    if any(name.removeprefix("module.").startswith("bbox_head.") for name in weights):
+        raise UserError(f"{file} is MMDetection's. First run: fsaf convert {file} FILE.pth")
+    if "layer1.0.conv1.weight" in weights or "module.layer1.0.conv1.weight" in weights:
+        return from_torchvision(weights, Path(file))
+    if key == "model":
         return content
-    if suffix == ".pkl":
-        blobs = content.get("blobs", content)
-        weights = {name: x for name, x in blobs.items() if not name.endswith("_momentum")}
-        return {"model": weights, "__author__": "Caffe2", "matching_heuristics": True}
-    if "model_state" in content:
-        return {"model": content["model_state"], "__author__": "pycls", "matching_heuristics": True}
-    return {"model": content}
+    if is_pickle or key == "model_state":
+        kept = {name: x for name, x in weights.items() if not name.endswith("_momentum")}
+        author = "Caffe2" if is_pickle else "pycls"
+        return {"model": kept, "__author__": author, "matching_heuristics": True}
+    return {"model": weights}
+
+
+def _no_checkpoint(file: str | Path) -> UserError:
+    return UserError(
+        f"{file} is damaged, or is not a checkpoint of tensors and plain values. Use another."
+    )
 
 
 def _read_pickle(file: str | Path) -> Any:
@@ -81,4 +109,10 @@ def _read_torch(file: str | Path) -> Any:
     # Detectron2's own trainer can leave NumPy's numbers in a checkpoint.
     allowed: list[Any] = [(value, name) for name, value in _NUMPY.items()]
     with torch.serialization.safe_globals([*allowed, *_NUMBER_TYPES]):
-        return torch.load(file, map_location="cpu", weights_only=True)
+        archive = zipfile.is_zipfile(file)  # Before version 1.6, PyTorch wrote bare pickles.
+        others = torch.serialization.get_unsafe_globals_in_checkpoint(file) if archive else []
+        with torch.serialization.safe_globals([(_Inert, name) for name in others]):
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    if others and "format_version" in content:  # A resumed run would need them.
+        raise pickle.UnpicklingError(f"it names {others}")
+    return content

@@ -5,20 +5,36 @@ A checkpoint is a dict of tensors and plain values: "format_version", "model" (t
 run also has "trainer".
 """
 
+import io
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
 
 from ..config import parse_config
 from ..console import logger
 from ..errors import UserError, some_of
-from .reading import read_checkpoint
+from ..files import write_bytes
+from .reading import FORMAT_VERSION, read_checkpoint
 
 BEST = "model_best.pth"
 FINAL = "model_final.pth"
 LAST = "last_checkpoint"
+
+
+def write_checkpoint(file: Path, model: torch.nn.Module, cfg: CfgNode, **extras: Any) -> None:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "model": model.state_dict(),
+        "config": cfg.dump(),
+        "class_names": list(cfg.MODEL.FSAF.CLASS_NAMES),
+    }
+    # In memory first: torch.save reports a full disk as a fault of its own.
+    torch.save(content | extras, archive := io.BytesIO())
+    write_bytes(file, archive.getbuffer())
 
 
 def numbered_checkpoints(run: Path) -> dict[int, Path]:
@@ -78,9 +94,18 @@ def find_checkpoint(model: str | Path) -> Path:
     raise UserError(f"{model} holds no checkpoint. Give the folder that `fsaf train` wrote.")
 
 
-def stored_config(file: Path) -> CfgNode:
+def local_weights(weights: str) -> Path:
+    """The file behind MODEL.WEIGHTS, which may also be an address or a run folder."""
+    if "://" in weights:
+        return Path(PathManager.get_local_path(weights))
+    if not Path(weights).expanduser().exists():
+        raise UserError(f"The weights {weights} are not a file. Check MODEL.WEIGHTS.")
+    return find_checkpoint(weights)
+
+
+def stored_config(file: Path, content: dict[str, Any] | None = None) -> CfgNode:
     """The config that a checkpoint was trained with, with the checkpoint as its weights."""
-    content = read_checkpoint(file)
+    content = content or read_checkpoint(file)
     if "format_version" not in content:
         raise UserError(
             f"{file} carries no config, so fsaf.Trainer did not write it. Use it with its own: "

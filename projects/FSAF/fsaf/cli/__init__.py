@@ -7,7 +7,6 @@ from .. import __version__
 from ..console import reporting_mistakes, start_logging
 from ..errors import require_detectron2
 
-DISPLAY_THRESHOLD = 0.4
 DATA_HELP = "a data set's folder, or its annotation file: COCO, Pascal VOC, YOLO or labelme"
 MODEL_HELP = "a run folder (its best checkpoint, else its last) or a checkpoint file"
 
@@ -17,9 +16,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"fsaf {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, purpose: str, output: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
-        sub.add_argument("--output", metavar="DIR", help="default: a new folder under runs/")
+        if output:
+            sub.add_argument("--output", metavar="DIR", help="default: a new folder under runs/")
         return sub
 
     def settings(sub: argparse.ArgumentParser) -> None:
@@ -55,19 +55,37 @@ def build_parser() -> argparse.ArgumentParser:
     cluster(evaluate)
     settings(evaluate)
 
-    predict = command("predict", "Detect objects in pictures, and draw them.")
+    predict = command("predict", "Detect objects in pictures and videos, and draw them.")
     predict.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    predict.add_argument("rest", nargs="+", metavar="SOURCE", help="a picture or a folder")
+    predict.add_argument(
+        "rest", nargs="+", metavar="SOURCE", help="a picture, a video, a folder or a glob"
+    )
     predict.add_argument(
         "--threshold",
         type=_score,
-        default=DISPLAY_THRESHOLD,
         metavar="T",
-        help="the lowest score to report (default: %(default)s)",
+        help="the lowest score to report (default: the one with the best F1 on validation)",
+    )
+    predict.add_argument(
+        "--tile", type=_count, metavar="PIXELS", help="cut larger pictures into tiles of this side"
+    )
+    predict.add_argument("--no-draw", action="store_true", help="write predictions.json alone")
+    predict.add_argument(
+        "--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a setting"
     )
     predict.add_argument(
         "--show-levels", action="store_true", help="label each detection with its level and branch"
     )
+
+    export = command("export", "Write a model as one ONNX file, and check it.", output=False)
+    export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    export.add_argument("file", metavar="FILE.onnx")
+    settings(export)
+
+    convert = command("convert", "Turn a checkpoint of MMDetection's FSAF into ours.", output=False)
+    convert.add_argument("checkpoint", metavar="CHECKPOINT")
+    convert.add_argument("file", metavar="FILE.pth")
+    settings(convert)
 
     explain = command("explain", "Draw one labelled object's cells and cost on each level.")
     explain.add_argument("model", metavar="MODEL", help=MODEL_HELP)

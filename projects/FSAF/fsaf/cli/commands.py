@@ -10,7 +10,7 @@ from detectron2.data import DatasetCatalog
 
 from .. import engine
 from ..acceleration import reuse_freed_memory
-from ..checkpoint import find_checkpoint, stored_config
+from ..checkpoint import convert_mmdetection, find_checkpoint, stored_config
 from ..config import apply_overrides, as_settings, default_device, load_config
 from ..console import logger
 from ..data import Dataset, load_dataset, registered_name
@@ -19,15 +19,12 @@ from ..data.holdout import hold_out, repeat_hold_out
 from ..data.mapper import Mapper
 from ..data.scenes import write_scenes
 from ..errors import UserError
-from ..inference import Predictor, find_pictures, predict_files
+from ..inference import Predictor, find_sources, predict_files
 from ..modeling import FSAF
 from ..modeling.settings import check_model_settings
 from ..report import describe, plot_regions, problems_of, write_page
-from . import DISPLAY_THRESHOLD
+from .recipe import DEFAULT_CONFIGS, starting_config
 
-DEFAULT_CONFIGS = {"cpu": "fsaf_plus_R_18_small", "cuda": "fsaf_plus_R_50_FPN_1x"}
-PICTURES_IN_1X = 90_000 * 16
-DEFAULT_EPOCHS = 24  # in place of the 1x schedule, which only COCO is large enough for
 HOLDOUT = "holdout"
 DEMO_SCENES = {"train": 2000, "val": 100}
 DEMO_DRAWN = 8
@@ -65,7 +62,7 @@ def train(args: Namespace) -> None:
         begun = (
             folder / "config.yaml" if args.resume and (folder / "config.yaml").exists() else None
         )
-        cfg = _first_config(args.config or begun, settings.get("MODEL.DEVICE", default_device()))
+        cfg = starting_config(args.config or begun, settings)
         apply_overrides(cfg, overrides)
     if "DATASETS.TRAIN" not in settings:
         cfg.DATASETS.TRAIN = (str(dataset.path),)
@@ -75,13 +72,6 @@ def train(args: Namespace) -> None:
             _validate_on_a_share(cfg, dataset, folder)
     cfg.OUTPUT_DIR = str(folder)
     engine.train(cfg, args.resume, _cluster(args))
-
-
-def _first_config(chosen: str | Path | None, device: str) -> CfgNode:
-    cfg = load_config(chosen or DEFAULT_CONFIGS["cuda" if device.startswith("cuda") else "cpu"])
-    if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == PICTURES_IN_1X:
-        cfg.SOLVER.EPOCHS = cfg.SOLVER.EPOCHS or DEFAULT_EPOCHS
-    return cfg
 
 
 def _cluster(args: Namespace) -> engine.Cluster:
@@ -120,12 +110,24 @@ def evaluate(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    pictures = find_pictures(args.rest)
-    predictor = Predictor(args.model, args.threshold)
+    folder = _output_folder(args.output, "predict")
+    sources = find_sources(args.rest, folder)
+    threshold: Any = "display" if args.threshold is None else args.threshold
+    predictor = Predictor(args.model, threshold, dict(args.set), args.tile)
     if args.show_levels and not isinstance(predictor.model, FSAF):
         raise UserError(f"--show-levels needs an FSAF model, and {args.model} is none.")
     reuse_freed_memory()
-    predict_files(predictor, pictures, _output_folder(args.output, "predict"), args.show_levels)
+    predict_files(predictor, sources, folder, not args.no_draw, args.show_levels)
+
+
+def export(args: Namespace) -> None:
+    from ..inference.export import export_onnx  # ONNX takes a while to import.
+
+    export_onnx(args.model, Path(args.file).expanduser(), as_settings(args.rest))
+
+
+def convert(args: Namespace) -> None:
+    convert_mmdetection(Path(args.checkpoint).expanduser(), Path(args.file).expanduser(), args.rest)
 
 
 def explain(args: Namespace) -> None:
@@ -171,8 +173,8 @@ def demo(args: Namespace) -> None:
     )
     cfg.OUTPUT_DIR = str(folder)
     engine.train(cfg)
-    unseen = find_pictures([scenes / "val"])[:DEMO_DRAWN]
-    predict_files(Predictor(folder, DISPLAY_THRESHOLD), unseen, folder)
+    unseen = find_sources([scenes / "val"], folder)[:DEMO_DRAWN]
+    predict_files(Predictor(folder, "display"), unseen, folder)
     logger.info(
         "\nFor your own pictures, labelled in COCO, VOC, YOLO or labelme format:\n"
         "    fsaf train FOLDER --output runs/mine\n"
@@ -195,5 +197,7 @@ COMMANDS = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "export": export,
+    "convert": convert,
     "explain": explain,
 }

@@ -1,21 +1,33 @@
 """Resizing and augmentation, from the INPUT keys, on Detectron2's transforms."""
 
 import numpy as np
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
+from torchvision.transforms.v2.functional import resize
 
 FLIPS = ("horizontal", "vertical", "both", "none")
 CROPS = ("relative", "relative_range", "absolute", "absolute_range")
+
+
+class _Resizing(T.ResizeTransform):
+    """PyTorch has Pillow's filter, to within one grey level, and is several times faster."""
+
+    def apply_image(self, img: np.ndarray, interp: int | None = None) -> np.ndarray:
+        if (self.new_h, self.new_w) == img.shape[:2]:
+            return img
+        pixels = torch.from_numpy(np.require(img, requirements=["C", "W"])).permute(2, 0, 1)
+        return resize(pixels, [self.new_h, self.new_w]).permute(1, 2, 0).numpy()
 
 
 class Resize(T.ResizeShortestEdge):
     """Keeps at least one pixel of a picture that is very long and thin."""
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
-        transform = super().get_transform(image)
-        if isinstance(transform, T.ResizeTransform):
-            transform.new_h, transform.new_w = max(1, transform.new_h), max(1, transform.new_w)
-        return transform
+        plain = super().get_transform(image)
+        if not isinstance(plain, T.ResizeTransform):
+            return plain
+        return _Resizing(plain.h, plain.w, max(1, plain.new_h), max(1, plain.new_w))
 
 
 def build_augmentations(keys: CfgNode, training: bool) -> list[T.Augmentation]:

@@ -28,17 +28,18 @@ class Mapper:
         return _without_annotations(record) | self.from_picture(_picture(record))
 
     def from_picture(self, bgr: np.ndarray) -> Record:
-        sample = T.AugInput(self._in_channel_order(bgr))
-        if not self.keeps_size:
-            self.augmentations(sample)
-        return self._entry(sample.image, bgr)
+        resized = bgr if self.keeps_size else self._resizing(bgr).apply_image(bgr)
+        return self._entry(self._in_channel_order(resized), bgr)
+
+    def _resizing(self, picture: np.ndarray) -> T.Transform:
+        return self.augmentations.augs[0].get_transform(picture)
 
     def test_size(self, record: Record) -> tuple[int, int] | None:
         """The height and width that `from_picture` will give, if the record states its own."""
         if "height" not in record or self.keeps_size:
             return None
         size = record["height"], record["width"]
-        resize = self.augmentations.augs[0].get_transform(np.broadcast_to(0, size))
+        resize = self._resizing(np.broadcast_to(0, size))
         return (resize.new_h, resize.new_w) if isinstance(resize, T.ResizeTransform) else size
 
     def with_objects(self, record: Record) -> Record:

@@ -8,7 +8,15 @@ from detectron2.config import CfgNode
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
 
-from ..checkpoint import BEST, FINAL, Checkpointer, read_checkpoint, resumable_checkpoint
+from ..checkpoint import (
+    BEST,
+    FINAL,
+    Checkpointer,
+    adopt_conventions,
+    class_names_in,
+    read_checkpoint,
+    resumable_checkpoint,
+)
 from ..config import editable_copy
 from ..console import logger
 from ..data import class_names_of, registered_name
@@ -60,10 +68,9 @@ def evaluate(cfg: CfgNode, resume: bool = False, cluster: Cluster | None = None)
 
 @keeping_records()
 def _evaluate(cfg: CfgNode) -> None:
-    weights, names = cfg.MODEL.WEIGHTS, cfg.MODEL.FSAF.CLASS_NAMES
-    if Path(weights).is_file():
-        names = read_checkpoint(weights).get("class_names", names)
-    set_classes(cfg, names or class_names_of(cfg.DATASETS.TEST))
+    weights, in_data = cfg.MODEL.WEIGHTS, class_names_of(cfg.DATASETS.TEST)
+    content = adopt_conventions(cfg, weights)
+    set_classes(cfg, class_names_in(content, in_data) or cfg.MODEL.FSAF.CLASS_NAMES or in_data)
     classes = cfg.MODEL.FSAF.CLASS_NAMES
     raise_cap(cfg, [registered_name(entry, "val", classes) for entry in cfg.DATASETS.TEST])
     model = Trainer.build_model(for_inference(cfg))

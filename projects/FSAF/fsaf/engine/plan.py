@@ -1,14 +1,16 @@
 """Checks a config, and settles what it leaves to the data: the classes and the run's length."""
 
+from pathlib import Path
+
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
+from ..checkpoint import adopt_conventions, resumable_checkpoint
 from ..config import (
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
-    SCHEDULE_KEYS,
     Requirement,
     check_settings,
     editable_copy,
@@ -42,6 +44,7 @@ def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
     check_evaluation_settings(cfg)
     check_settings(cfg, _training_requirements(cfg))
     cfg = editable_copy(cfg)
+    adopt_conventions(cfg, _starting_weights(cfg))
     set_classes(cfg, class_names_of([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]))
     entries = [(entry, "train") for entry in cfg.DATASETS.TRAIN]
     entries += [(entry, "val") for entry in cfg.DATASETS.TEST]
@@ -49,7 +52,14 @@ def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
     records = training_records(cfg)
     shrink_input(cfg, records)
     fit_schedule(cfg, len(records), processes)
+    cfg.EXPLICIT_KEYS = []
     return cfg
+
+
+def _starting_weights(cfg: CfgNode) -> str:
+    """A run that has a checkpoint goes on from that, and its first weights may be long gone."""
+    last = resumable_checkpoint(Path(cfg.OUTPUT_DIR))
+    return str(last[0]) if last else cfg.MODEL.WEIGHTS
 
 
 def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
@@ -93,10 +103,6 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
         "SOLVER.WARMUP_ITERS": NOT_NEGATIVE,
         "SOLVER.IMS_PER_BATCH": POSITIVE,
         "SOLVER.IMS_PER_PASS": NOT_NEGATIVE,
-        "SOLVER.REFERENCE.FIXED": (
-            lambda keys: set(keys) <= set(SCHEDULE_KEYS),
-            f"some of {list(SCHEDULE_KEYS)}",
-        ),
         "SOLVER.AMP.ENABLED": (lambda on: not on, "False: MODEL.FSAF.PRECISION does its job"),
     }
 

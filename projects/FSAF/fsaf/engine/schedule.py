@@ -17,7 +17,7 @@ def fit_schedule(cfg: CfgNode, pictures: int, processes: int) -> None:
     """In place. A key that still has its value in SOLVER.REFERENCE follows; any other stands."""
     solver, reference = cfg.SOLVER, cfg.SOLVER.REFERENCE
     follows = {key for key in SCHEDULE_KEYS if reference[key] and solver[key] == reference[key]}
-    follows -= set(reference.FIXED)
+    follows -= {key.removeprefix("SOLVER.") for key in cfg.EXPLICIT_KEYS}
 
     if "IMS_PER_BATCH" in follows:
         solver.IMS_PER_BATCH += -solver.IMS_PER_BATCH % processes
@@ -47,7 +47,7 @@ def fit_schedule(cfg: CfgNode, pictures: int, processes: int) -> None:
         cfg.TEST.EVAL_PERIOD = _validation_period(cfg, pictures)
 
     # The schedule is now its own reference, and stays as it is on any number of devices.
-    reference.update({key: solver[key] for key in SCHEDULE_KEYS}, FIXED=[])
+    reference.update({key: solver[key] for key in SCHEDULE_KEYS})
     solver.REFERENCE_WORLD_SIZE = 0
 
 

@@ -1,7 +1,6 @@
 """The trainer behind `train_net.py` and `fsaf train`."""
 
 import logging
-import re
 import time
 import weakref
 from contextlib import ExitStack
@@ -30,10 +29,10 @@ from ..config import editable_copy
 from ..console import WithProgress, logger
 from ..data import build_test_loader, build_train_loader, registered_name, training_records
 from ..data.catalog import keeping_records
-from ..errors import Interrupted, some_of
+from ..errors import Interrupted
 from ..evaluation import Evaluator
 from ..files import write_text
-from ..inference import LESS_MEMORY, with_test_augmentation
+from ..inference import as_detector
 from ..modeling import FSAF
 from ..report import write_report
 from . import resuming
@@ -122,15 +121,8 @@ class Trainer(DefaultTrainer):
         elif resume:
             logger.info(f"{self.cfg.OUTPUT_DIR} holds no checkpoint yet, so this starts at step 0.")
         resuming.check_agreement(self.cfg, self.start_iter)
-        if found:
-            return
-        self.checkpointer.load(self.cfg.MODEL.WEIGHTS, checkpointables=[])
-        parts = (".".join(key.split(".")[:2]) for key in self.checkpointer.unfilled)
-        fresh = dict.fromkeys(
-            re.sub(r"backbone\.(fpn_|top_block).*", "the pyramid", p) for p in parts
-        )
-        if fresh:
-            logger.info(f"Loaded {self.cfg.MODEL.WEIGHTS}. Starting fresh: {some_of(fresh, 8)}.")
+        if not found:
+            self.checkpointer.load_to_fine_tune(self.cfg.MODEL.WEIGHTS)
 
     def train(self) -> Any:
         """Returns the last validation's results."""
@@ -245,8 +237,7 @@ class Trainer(DefaultTrainer):
 
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> Any:
-        with explaining_lack_of_memory(LESS_MEMORY):
-            return super().test(cfg, with_test_augmentation(cfg, model), evaluators)
+        return super().test(cfg, as_detector(cfg, model), evaluators)
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:

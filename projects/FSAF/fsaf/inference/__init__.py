@@ -1,14 +1,8 @@
 """Putting a trained model to work."""
 
-from .augmented import with_test_augmentation
-from .files import find_pictures, predict_files
-from .predictor import LESS_MEMORY, Predictor, for_inference
+from .detector import as_detector
+from .files import predict_files
+from .predictor import Predictor, for_inference
+from .sources import find_sources
 
-__all__ = [
-    "LESS_MEMORY",
-    "Predictor",
-    "find_pictures",
-    "for_inference",
-    "predict_files",
-    "with_test_augmentation",
-]
+__all__ = ["Predictor", "as_detector", "find_sources", "for_inference", "predict_files"]

@@ -48,8 +48,3 @@ class AugmentedModel(nn.Module):
         merged = merged[merged.scores.argsort(descending=True, stable=True)]
         fields = merged.pred_boxes.tensor, merged.scores, merged.pred_classes
         return merged[suppress(*fields, self.nms_threshold, self.limit)]
-
-
-def with_test_augmentation(cfg: CfgNode, model: nn.Module) -> nn.Module:
-    """The model itself, unless TEST.AUG.ENABLED is set."""
-    return AugmentedModel(cfg, model) if cfg.TEST.AUG.ENABLED else model

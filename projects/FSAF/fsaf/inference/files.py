@@ -1,88 +1,152 @@
-"""Prediction from picture files to predictions.json and drawn pictures."""
+"""Prediction from pictures and videos to predictions.json and drawings, as a stream."""
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import count
+from contextlib import ExitStack, closing
+from itertools import chain, groupby, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cv2
+import numpy as np
 from detectron2.structures import Instances
 
-from ..console import WithProgress, logger
-from ..data import PICTURE_SUFFIXES, read_picture
-from ..errors import UserError, some_of
+from ..console import Progress, logger
+from ..data import read_picture
+from ..errors import Interrupted, UserError, some_of
 from ..files import atomic_write
 from .drawing import draw_detections
 from .predictor import Predictor
+from .sources import DRAWN, PREDICTIONS, drawn_files
+from .threads import map_ahead, map_beside
+from .video import Video, VideoWriter, is_video
+
+LONGEST_JPEG = 65_500
 
 
-def find_pictures(sources: Sequence[str | Path]) -> list[Path]:
-    """Each file as it is, and the pictures in and below each folder."""
-    pictures = []
-    for source in map(Path, sources):
-        if not source.exists():
-            raise UserError(f"{source} does not exist. Give pictures, or folders of them.")
-        below = [file for file in source.rglob("[!.]*") if file.suffix.lower() in PICTURE_SUFFIXES]
-        if source.is_dir() and not below:
-            raise UserError(f"{source} holds no pictures ({', '.join(PICTURE_SUFFIXES)}).")
-        pictures += sorted(below) or [source]
-    return pictures
+class _Picture(NamedTuple):
+    file: Path
+    drawn: Path
+    bgr: np.ndarray
+    frame: int | None = None
 
 
 def predict_files(
-    predictor: Predictor, pictures: Sequence[Path], output: Path, sources: bool = False
+    predictor: Predictor,
+    sources: Sequence[Path],
+    output: Path,
+    draw: bool = True,
+    levels: bool = False,
 ) -> None:
-    """Write predictions.json and drawn/. An unreadable picture is named once the rest are done.
+    """Write predictions.json and drawn/. An unreadable file is named, and the rest are finished.
 
     Args:
-        sources: add the level and the branch that produced each detection.
+        levels: add the level and the branch that produced each detection.
     """
-    unreadable, total = [], 0
-    (output / "drawn").mkdir(parents=True, exist_ok=True)
-    jobs = list(zip(pictures, _drawn_files(pictures, output / "drawn"), strict=True))
-    with atomic_write(output / "predictions.json") as stream:
+    job = _Job(predictor, draw, levels)
+    (output / DRAWN if draw else output).mkdir(parents=True, exist_ok=True)
+    pictures, objects, interrupted = 0, 0, False
+    with atomic_write(output / PREDICTIONS) as stream:
         stream.write(b"[")
-        separator = "\n"
-        for file, drawn in WithProgress(jobs, "Predicting"):
-            try:
-                bgr = read_picture(file)
-            except UserError as error:
-                logger.warning(error)
-                unreadable.append(file)
-                continue
-            detections = predictor(bgr)
-            total += len(detections)
-            entry = _describe(file, detections, predictor.class_names, sources)
-            captions = [_caption(detection) for detection in entry["detections"]]
-            draw_detections(bgr, detections, captions).save(drawn, quality=92)
-            stream.write((separator + json.dumps(entry)).encode())
-            separator = ",\n"
+        try:
+            for entry in job.entries(sources, output / DRAWN):
+                stream.write(((",\n" if pictures else "\n") + json.dumps(entry)).encode())
+                pictures, objects = pictures + 1, objects + len(entry["detections"])
+        except KeyboardInterrupt:
+            interrupted = True
         stream.write(b"\n]\n")
-    done = len(pictures) - len(unreadable)
+    if interrupted:
+        raise Interrupted(
+            f"Interrupted. {output / PREDICTIONS} holds the first {pictures} results."
+        )
+    unit = "frame" if all(map(is_video, sources)) else "picture"
+    drawings = f"{output / DRAWN} and " if draw else ""
     logger.info(
-        f"Found {total} objects in {done} picture{'' if done == 1 else 's'}. "
-        f"See {jobs[0][1] if len(jobs) == done == 1 else output / 'drawn'} "
-        f"and {output / 'predictions.json'}."
+        f"Found {objects} objects with a score above {predictor.threshold:.2f} in {pictures} "
+        f"{unit}{'s' * (pictures != 1)}. See {drawings}{output / PREDICTIONS}."
     )
-    if unreadable:
-        raise UserError(f"Could not read {some_of(unreadable)}.")
+    if job.unreadable:
+        raise UserError(f"Could not read {some_of(job.unreadable)}.")
 
 
-def _drawn_files(pictures: Sequence[Path], folder: Path) -> Iterator[Path]:
-    """A file for each picture that is neither another's nor one of the inputs."""
-    taken = {str(picture.resolve()).casefold() for picture in pictures}
-    counters: dict[str, Iterator[int]] = {}
-    for picture in pictures:
-        for number in counters.setdefault(picture.stem, count(1)):
-            file = folder / f"{picture.stem}{f'-{number}' if number > 1 else ''}.jpg"
-            if (key := str(file.resolve()).casefold()) not in taken:
-                taken.add(key)
-                yield file
-                break
+class _Job:
+    def __init__(self, predictor: Predictor, draw: bool, levels: bool) -> None:
+        self._predictor, self._draw, self._levels = predictor, draw, levels
+        self.unreadable: list[Path] = []
+
+    def entries(self, sources: Sequence[Path], folder: Path) -> Iterator[dict[str, Any]]:
+        pairs = zip(sources, drawn_files(sources, folder), strict=True)
+        for videos, group in groupby(pairs, lambda pair: is_video(pair[0])):
+            files = list(group)
+            if videos:
+                yield from chain.from_iterable(starmap(self._of_video, files))
+            else:
+                yield from self._of_pictures(files)
+
+    def _of_pictures(self, files: list[tuple[Path, Path]]) -> Iterator[dict[str, Any]]:
+        def read(pair: tuple[Path, Path]) -> _Picture | None:
+            try:
+                return _Picture(*pair, read_picture(pair[0]))
+            except UserError as error:
+                self._pass_over(pair[0], error)
+                return None
+
+        # One that is tiled may fill much of the memory by itself.
+        pictures = filter(None, (map if self._predictor.tile else map_ahead)(read, files))
+        with closing(Progress("Predicting", len(files), "picture")) as progress:
+            for entry, _ in self._results(pictures):
+                progress.advance()
+                yield entry
+
+    def _of_video(self, file: Path, drawn: Path) -> Iterator[dict[str, Any]]:
+        def frames() -> Iterator[_Picture]:
+            try:
+                yield from (_Picture(file, drawn, bgr, n) for n, bgr in enumerate(video))
+            except UserError as error:
+                self._pass_over(file, error)
+
+        video, writer = Video(file), None
+        with ExitStack() as stack:
+            progress = stack.enter_context(
+                closing(Progress(file.name, video.stated_length, "frame"))
+            )
+            for entry, drawing in self._results(frames()):
+                if drawing is not None:
+                    writer = writer or stack.enter_context(
+                        closing(VideoWriter(drawn, video.rate, drawing))
+                    )
+                    writer.write(drawing)
+                progress.advance()
+                yield entry
+
+    def _pass_over(self, file: Path, error: UserError) -> None:
+        logger.warning(error)
+        self.unreadable.append(file)
+
+    def _results(self, pictures: Iterator[_Picture]) -> Iterator[tuple[dict[str, Any], Any]]:
+        found = map_beside(lambda each: self._predictor.stream(x.bgr for x in each), pictures)
+        threaded = self._draw and not self._predictor.tile
+        return (map_ahead if threaded else map)(self._describe_and_draw, found)
+
+    def _describe_and_draw(self, pair: tuple[_Picture, Instances]) -> tuple[dict[str, Any], Any]:
+        picture, detections = pair
+        entry = _describe(picture, detections, self._predictor.class_names, self._levels)
+        if not self._draw:
+            return entry, None
+        captions, still = [_caption(x) for x in entry["detections"]], picture.frame is None
+        drawing = draw_detections(picture.bgr, detections, captions, enlarge=still)
+        if still:
+            if (scale := LONGEST_JPEG / max(drawing.shape)) < 1:
+                size = [max(1, int(side * scale)) for side in drawing.shape[1::-1]]
+                drawing = cv2.resize(drawing, size, interpolation=cv2.INTER_AREA)
+            jpeg = cv2.imencode(".jpg", drawing, [cv2.IMWRITE_JPEG_QUALITY, 92])[1]
+            picture.drawn.unlink(missing_ok=True)  # It may be a hard link to an input.
+            picture.drawn.write_bytes(jpeg.tobytes())
+        return entry, drawing
 
 
 def _describe(
-    file: Path, detections: Instances, names: Sequence[str], sources: bool
+    picture: _Picture, detections: Instances, names: Sequence[str], levels: bool
 ) -> dict[str, Any]:
     height, width = detections.image_size
     boxes, scores = detections.pred_boxes.tensor.tolist(), detections.scores.tolist()
@@ -90,11 +154,18 @@ def _describe(
         {"box": [round(x, 2) for x in box], "score": round(score, 5), "label": names[number]}
         for box, score, number in zip(boxes, scores, detections.pred_classes.tolist(), strict=True)
     ]
-    if sources:
-        levels, anchor_free = detections.pred_levels.tolist(), detections.pred_anchor_free.tolist()
-        for detection, level, free in zip(found, levels, anchor_free, strict=True):
+    if levels:
+        numbers, anchor_free = detections.pred_levels.tolist(), detections.pred_anchor_free.tolist()
+        for detection, level, free in zip(found, numbers, anchor_free, strict=True):
             detection.update(level=f"P{level}", branch="anchor-free" if free else "anchor-based")
-    return {"file": str(file), "width": width, "height": height, "detections": found}
+    frame = {} if picture.frame is None else {"frame": picture.frame}
+    return {
+        "file": str(picture.file),
+        **frame,
+        "width": width,
+        "height": height,
+        "detections": found,
+    }
 
 
 def _caption(detection: dict[str, Any]) -> str:

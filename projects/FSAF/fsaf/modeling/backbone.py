@@ -1,10 +1,13 @@
-"""A backbone small enough to train from scratch on a CPU, for the demo and the tests."""
+"""Variants of Detectron2's backbone: a tiny one for the demo and tests, and MMDetection's P7."""
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, ResNet
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem
+from torch import Tensor
+
+from ..errors import UserError
 
 
 @BACKBONE_REGISTRY.register()
@@ -26,3 +29,15 @@ def build_tiny_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
         top_block=LastLevelP6P7(widths[-1], fpn.OUT_CHANNELS),
         fuse_type=fpn.FUSE_TYPE,
     )
+
+
+class _LinearP7(LastLevelP6P7):
+    def forward(self, c5: Tensor) -> list[Tensor]:
+        p6 = self.p6(c5)
+        return [p6, self.p7(p6)]
+
+
+def remove_relu_before_p7(backbone: FPN) -> None:
+    if type(getattr(backbone, "top_block", None)) is not LastLevelP6P7:
+        raise UserError("MODEL.FSAF.RELU_BEFORE_P7 must be True, as this backbone has no such P7.")
+    backbone.top_block.__class__ = _LinearP7

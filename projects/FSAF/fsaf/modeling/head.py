@@ -40,6 +40,7 @@ class FSAFHead(nn.Module):
         box_loss: "iou" or "giou", times `box_loss_weight` in training and in selection.
         centerness: add FCOS's third output, its loss and its part in the score.
         prior_prob, box_bias: the initial score and the initial offsets.
+        cell_center: cell j's centre is at (j + cell_center) × stride.
 
     Attributes:
         tally: `Selection.tally` summed over training, on the device, until someone zeroes it.
@@ -66,6 +67,7 @@ class FSAFHead(nn.Module):
         centerness: bool = False,
         prior_prob: float = 0.01,
         box_bias: float = 0.1,
+        cell_center: float = 0.5,
     ) -> None:
         super().__init__()
         if list(strides) != sorted(set(strides)):
@@ -74,6 +76,7 @@ class FSAFHead(nn.Module):
             raise UserError(f"cls_loss must be one of {CLS_LOSSES}, not {cls_loss!r}.")
         self.num_classes = num_classes
         self.strides = tuple(strides)
+        self.cell_center = cell_center
         self.selection_rule = SELECTION_REGISTRY.get(selection)
         self.effective_scale = effective_scale
         self.ignore_scale = ignore_scale
@@ -93,7 +96,7 @@ class FSAFHead(nn.Module):
         self, cls_features: Sequence[Tensor], box_features: Sequence[Tensor]
     ) -> CellPredictions:
         """Predict from the two towers' (N, C, H, W) outputs on each level."""
-        cells = Cells.of(cls_features, self.strides)
+        cells = Cells.of(cls_features, self.strides, self.cell_center)
         logits = _on_all_levels(self.cls_logits, cls_features)
         offsets = _on_all_levels(self.box_offsets, box_features)
         centerness = None

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..acceleration import GraphCache, autocast, compile_for_any_size, speed_up_layers
 from .anchor_branch import AnchorBranch, AnchorPredictions
+from .backbone import remove_relu_before_p7
 from .batch import Images, Inputs, pad_images, pad_objects
-from .decoding import detections, merge
+from .decoding import clipped, detections, merge
 from .guard import WeightsGuard
 from .head import FSAFHead
 from .losses import FocalLoss
@@ -39,6 +40,7 @@ class FSAF(RetinaNet):
         self,
         *,
         fsaf_head: FSAFHead | None,
+        clip_before_nms: bool = False,
         precision: str = "auto",
         compile_prediction: bool = False,
         **kwargs: Any,
@@ -47,6 +49,7 @@ class FSAF(RetinaNet):
 
         Args:
             fsaf_head: the anchor-free branch, or None for RetinaNet's alone.
+            clip_before_nms: whether NMS compares only the parts of boxes inside the picture.
             precision: the network's number type: "auto", "bfloat16" or "float32".
             compile_prediction: whether `find_candidates` is compiled at its first call.
         """
@@ -62,6 +65,7 @@ class FSAF(RetinaNet):
                 box_loss_type=self.box_reg_loss_type,
                 smooth_l1_beta=self.smooth_l1_beta,
             )
+        self.clip_before_nms = clip_before_nms
         self.precision = precision
         self.weights_guard = WeightsGuard(self)
         self.compile_prediction = compile_prediction
@@ -81,10 +85,13 @@ class FSAF(RetinaNet):
             level_shapes(cfg, build_backbone(cfg))  # explains it, if the cause is a missing level
             raise
         shapes = level_shapes(cfg, arguments["backbone"])
+        if not cfg.MODEL.FSAF.RELU_BEFORE_P7:
+            remove_relu_before_p7(arguments["backbone"])
         anchor_free = cfg.MODEL.FSAF.ANCHOR_FREE
         return arguments | {
             "head": Towers(cfg, shapes),
             "fsaf_head": FSAFHead(**fsaf_head_arguments(cfg, shapes)) if anchor_free else None,
+            "clip_before_nms": cfg.MODEL.FSAF.CLIP_BEFORE_NMS,
             "precision": cfg.MODEL.FSAF.PRECISION,
             "compile_prediction": cfg.MODEL.FSAF.COMPILE == "always",
         }
@@ -142,7 +149,7 @@ class FSAF(RetinaNet):
             found += self.anchor_branch.candidates(anchor_based, per_level)
         if self.fsaf_head and anchor_free:
             found += self.fsaf_head.candidates(anchor_free, per_level)
-        return merge(found)
+        return merge([clipped(x, images.sizes) for x in found] if self.clip_before_nms else found)
 
     def _find_compiled(self, images: Images, per_level: int) -> Candidates:
         # PyTorch keeps the compiled code. A stored wrapper would keep the model from being copied.

@@ -45,6 +45,7 @@ def check_model_settings(cfg: CfgNode) -> None:
             "MODEL.FSAF.BOX_LOSS": one_of(BOX_LOSSES),
             "MODEL.FSAF.BOX_LOSS_WEIGHT": POSITIVE,
             "MODEL.FSAF.BOX_BIAS": (math.isfinite, "a finite number"),
+            "MODEL.FSAF.CELL_CENTER": one_of([0.0, 0.5]),
             "MODEL.FSAF.PRECISION": one_of(PRECISIONS),
             "MODEL.FSAF.COMPILE": one_of(COMPILE_MODES),
             "MODEL.RETINANET.NUM_CLASSES": POSITIVE,
@@ -114,4 +115,5 @@ def fsaf_head_arguments(cfg: CfgNode, shapes: list[ShapeSpec]) -> dict[str, Any]
         "box_loss_weight": fsaf.BOX_LOSS_WEIGHT,
         "centerness": fsaf.CENTERNESS,
         "box_bias": fsaf.BOX_BIAS,
+        "cell_center": fsaf.CELL_CENTER,
     }

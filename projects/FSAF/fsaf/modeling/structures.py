@@ -76,18 +76,18 @@ class Cells(NamedTuple):
     level_strides: Sequence[int]
 
     @classmethod
-    def of(cls, features: Sequence[Tensor], strides: Sequence[int]) -> "Cells":
+    def of(cls, features: Sequence[Tensor], strides: Sequence[int], center: float = 0.5) -> "Cells":
         """The cells of (N, C, H, W) feature maps."""
         rows, columns, sides, levels = [], [], [], []
         for level, (feature, stride) in enumerate(zip(features, strides, strict=True)):
             height, width = feature.shape[-2:]
             index = torch.arange(height * width, device=feature.device)
             rows.append(index // width)
-            columns.append(index % width)
+            columns.append(index - rows[-1] * width)  # ONNX export has no % by a free size.
             sides.append(torch.full_like(index, stride))
             levels.append(torch.full_like(index, level))
         side = torch.cat(sides).float()
-        x, y = (torch.cat(columns) + 0.5) * side, (torch.cat(rows) + 0.5) * side
+        x, y = (torch.cat(columns) + center) * side, (torch.cat(rows) + center) * side
         return cls(x, y, side, torch.cat(levels), [row.shape[0] for row in rows], strides)
 
     def distances_to_sides(self, boxes: Tensor) -> Tensor:

@@ -1,0 +1,112 @@
+"""A trained model's AP in each way that it can be put to work: the table in docs/prediction.md.
+
+    ./run python benchmarks/deployment.py MODEL DATA --tile 600
+
+The mosaic is the split's pictures side by side, unscaled, in rows at least 6,000 pixels wide.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnxruntime
+import torch
+from detectron2.structures import Boxes, Instances
+
+import fsaf
+from fsaf.console import start_logging
+from fsaf.data import read_picture, registered_name
+from fsaf.data.augmentation import Resize
+from fsaf.evaluation.metrics import coco_figures, curves, match
+from fsaf.evaluation.tables import Detections, Truth, read_truth
+from fsaf.inference.export import export_onnx
+
+MOSAIC_WIDTH = 6400
+FLOAT32 = {"MODEL.FSAF.PRECISION": "float32"}
+
+
+def ap(truth: Truth, found: list[Instances], cap: int = 100) -> float:
+    corners = torch.cat([x.pred_boxes.tensor for x in found]).double().numpy()
+    detections = Detections(
+        np.repeat(np.arange(len(found)), [len(x) for x in found]),
+        torch.cat([x.pred_classes for x in found]).numpy(),
+        np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]),
+        torch.cat([x.scores for x in found]).numpy(),
+    )
+    return coco_figures(*curves(match(truth, detections, cap)))["AP"]
+
+
+def mosaic(truth: Truth, pictures: list[np.ndarray]) -> tuple[Truth, np.ndarray]:
+    places, x, y, bottom = np.zeros((len(pictures), 4), int), 0, 0, 0
+    for index in sorted(range(len(pictures)), key=lambda index: len(pictures[index])):
+        height, width, _ = pictures[index].shape
+        if x and x + width > MOSAIC_WIDTH:
+            x, y = 0, bottom
+        places[index, :2], x, bottom = (x, y), x + width, y + height
+    canvas = np.zeros((bottom, max(MOSAIC_WIDTH, x), 3), np.uint8)
+    for (x, y, *_), picture in zip(places, pictures, strict=True):
+        canvas[y : y + len(picture), x : x + picture.shape[1]] = picture
+    boxes = truth.boxes + places[truth.pictures]
+    return truth._replace(records=[{}], pictures=0 * truth.pictures, boxes=boxes), canvas
+
+
+def in_onnx(
+    session: onnxruntime.InferenceSession, picture: np.ndarray, resize: Callable[..., np.ndarray]
+) -> Instances:
+    metadata = session.get_modelmeta().custom_metadata_map
+    rule = Resize(int(metadata["min_size"]), int(metadata["max_size"])).get_transform(picture)
+    outputs = session.run(None, {"images": resize(rule, picture)[None]})
+    boxes, scores, classes = (torch.from_numpy(output[0]) for output in outputs)
+    found = Instances(
+        (rule.h, rule.w), pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes
+    )
+    found.pred_boxes.scale(rule.w / rule.new_w, rule.h / rule.new_h)
+    return found[scores > 0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("--tile", type=int, required=True, help="the pictures' usual shorter side")
+    parser.add_argument("--mosaic", metavar="FILE", help="also save the mosaic")
+    args = parser.parse_args()
+    start_logging(speak=False)
+    plain = fsaf.Predictor(args.model, settings=FLOAT32)
+    truth = read_truth(registered_name(args.data, "val", plain.class_names))
+    pictures = [read_picture(record["file_name"]) for record in truth.records]
+
+    def row(name: str, value: float) -> None:
+        print(f"| {name} | {value:.2f} |", flush=True)
+
+    print("| How | AP |\n|---|---|")
+    row("One by one, in float32", ap(truth, [plain(picture) for picture in pictures]))
+    for precision in ("auto", "bfloat16"):
+        fast = fsaf.Predictor(args.model, settings={"MODEL.FSAF.PRECISION": precision})
+        row(f"In batches, with `PRECISION {precision}`", ap(truth, fast([*pictures])))
+    with tempfile.TemporaryDirectory() as scratch:
+        export_onnx(args.model, file := Path(scratch, "model.onnx"), {})
+        session = onnxruntime.InferenceSession(file)
+    resizers = {
+        "the same resizing": lambda rule, x: rule.apply_image(x),
+        "OpenCV's `INTER_AREA`": lambda rule, x: cv2.resize(
+            x, (rule.new_w, rule.new_h), interpolation=cv2.INTER_AREA
+        ),
+    }
+    for name, resize in resizers.items():
+        row(f"ONNX, with {name}", ap(truth, [in_onnx(session, x, resize) for x in pictures]))
+
+    joined, canvas = mosaic(truth, pictures)
+    if args.mosaic:
+        cv2.imwrite(args.mosaic, canvas)
+    name, cap = f"A mosaic of {canvas.shape[1]:,} × {len(canvas):,} pixels", 100 * len(pictures)
+    row(f"{name}, whole", ap(joined, [plain(canvas)], cap))
+    tiled = fsaf.Predictor(args.model, settings=FLOAT32, tile=args.tile)
+    row(f"The same with `--tile {args.tile}`", ap(joined, [tiled(canvas)], cap))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""Keys under whose other values weights load cleanly, and then compute nonsense."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from detectron2.config import CfgNode
+
+from ..config import flatten, load_config, parse_config, set_key, setting
+from ..console import logger
+from ..errors import UserError
+from .reading import read_checkpoint
+from .stored import local_weights
+
+TORCHVISION = {
+    "INPUT.FORMAT": "RGB",
+    "MODEL.PIXEL_MEAN": [123.675, 116.28, 103.53],
+    "MODEL.PIXEL_STD": [58.395, 57.12, 57.375],
+    "MODEL.RESNETS.STRIDE_IN_1X1": False,
+}
+CAFFE = {  # Detectron2's defaults, and its model zoo's
+    "INPUT.FORMAT": "BGR",
+    "MODEL.PIXEL_MEAN": [103.53, 116.28, 123.675],
+    "MODEL.PIXEL_STD": [1.0, 1.0, 1.0],
+    "MODEL.RESNETS.STRIDE_IN_1X1": True,
+}
+OF_OUR_HEAD = [
+    f"MODEL.FSAF.{key}" for key in ("OFFSET_NORMALIZER", "CELL_CENTER", "RELU_BEFORE_P7")
+]
+# A user may train on with other anchors on purpose, so these are taken but never insisted on.
+OF_ANCHORS = [
+    *(f"MODEL.ANCHOR_GENERATOR.{key}" for key in ("SIZES", "ASPECT_RATIOS", "OFFSET")),
+    "MODEL.RETINANET.BBOX_REG_WEIGHTS",
+]
+STEM = "backbone.bottom_up.stem.conv1"
+
+
+def adopt_conventions(cfg: CfgNode, weights: str) -> dict[str, Any]:
+    """Set, in place, what a whole detector was trained with. Returns the checkpoint's content.
+
+    A backbone alone must fit the config as it is, and a key that the user typed stands.
+    """
+    if not weights:
+        return {}
+    file = local_weights(weights)
+    content = read_checkpoint(file)
+    if f"{STEM}.weight" not in content["model"]:
+        return content
+    known = _known(content, weights)
+    wanted = known or _from_config_beside(file, content) or _from_stem(content["model"])
+    stock = load_config("fsaf_R_50_FPN_1x")
+    changes = {
+        key: value
+        for key, value in wanted.items()
+        if key not in cfg.EXPLICIT_KEYS
+        and not _same(setting(cfg, key), value)
+        and (key not in OF_ANCHORS or _same(setting(cfg, key), setting(stock, key)))
+    }
+    for key, value in changes.items():
+        set_key(cfg, key, value)
+    if changes:
+        cure = "" if known else " If it was trained with others, give them on the command line."
+        logger.info(f"Taking the conventions of {weights}: {_as_text(changes)}.{cure}")
+    return content
+
+
+def check_conventions(cfg: CfgNode, content: dict[str, Any], source: str) -> None:
+    wrong = {
+        key: value
+        for key, value in _known(content, source).items()
+        if key not in OF_ANCHORS and not _same(setting(cfg, key), value)
+    }
+    if wrong:
+        raise UserError(f"{source} was trained with {_as_text(wrong)}. Set the same.")
+
+
+def _known(content: dict[str, Any], source: str) -> dict[str, Any]:
+    """What the file itself says, or its author's rule."""
+    if "format_version" in content:
+        trained = parse_config(content["config"], Path(source))
+        return {key: setting(trained, key) for key in (*TORCHVISION, *OF_OUR_HEAD, *OF_ANCHORS)}
+    author = content.get("__author__")
+    if author == "torchvision":
+        return TORCHVISION | content.get("conventions", {})
+    return _caffe(content["model"]) if author in ("Caffe2", "Detectron2 Model Zoo") else {}
+
+
+def _caffe(weights: dict[str, Any]) -> dict[str, Any]:
+    """FAIR's ResNeXts have their stride in the 3×3, and that of width 8 takes scaled pixels."""
+    names = ("res2_0_branch2b_w", "backbone.bottom_up.res2.0.conv2.weight")
+    outputs, inputs = next((weights[name].shape[:2] for name in names if name in weights), (1, 1))
+    scaled = {"MODEL.PIXEL_STD": [57.375, 57.12, 58.395]} if (outputs, inputs) == (256, 8) else {}
+    return CAFFE | {"MODEL.RESNETS.STRIDE_IN_1X1": inputs == outputs} | scaled
+
+
+def _from_config_beside(file: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Detectron2's scripts leave config.yaml beside their checkpoints."""
+    try:
+        values = dict(flatten(yaml.safe_load(file.with_name("config.yaml").read_bytes())))
+    except (FileNotFoundError, yaml.YAMLError, AttributeError):
+        return {}
+    has_our_head = "fsaf_head.cls_logits.weight" in content["model"]
+    if has_our_head != (values.get("MODEL.META_ARCHITECTURE") == "FSAF"):
+        return {}  # It is another model's.
+    return {key: values[key] for key in (*TORCHVISION, *OF_OUR_HEAD, *OF_ANCHORS) if key in values}
+
+
+def _from_stem(weights: dict[str, Any]) -> dict[str, Any]:
+    """The first BatchNorm shows whether a RetinaNet saw raw or scaled pixels."""
+    variance = weights.get(f"{STEM}.norm.running_var")
+    if variance is None or "fsaf_head.cls_logits.weight" in weights:
+        return {}
+    gain = np.square(np.asarray(weights[f"{STEM}.weight"])).sum()
+    # Raw pixels have 3,400 times the variance of scaled ones.
+    raw = np.asarray(variance).sum() > 200 * gain
+    # Caffe's files have the statistics folded into the scale and the shift.
+    folded = not np.asarray(weights[f"{STEM}.norm.running_mean"]).any()
+    return _caffe(weights) if raw or folded else TORCHVISION
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return first == second or (isinstance(first, float) and abs(first - second) < 1e-3)
+
+
+def _as_text(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in settings.items())

@@ -1,0 +1,38 @@
+"""A model made safe to call on any list of pictures."""
+
+from typing import Any
+
+from detectron2.config import CfgNode
+from torch import nn
+
+from ..acceleration import explaining_lack_of_memory
+from ..data.batching import equal_batches
+from ..modeling.batch import Inputs
+from .augmented import AugmentedModel
+
+LESS_MEMORY = "Lower INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST, or set MODEL.DEVICE to cpu."
+
+
+class BatchedModel(nn.Module):
+    """Batches the inputs so that no picture's detections depend on the others."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.training = model.training  # Detectron2's evaluation restores this mode afterwards.
+
+    def forward(self, batched_inputs: Inputs) -> list[dict[str, Any]]:
+        sizes = [entry["image"].shape[-2:] for entry in batched_inputs]
+        multiple = max(1, self.model.backbone.size_divisibility)
+        outputs: dict[int, dict[str, Any]] = {}
+        with explaining_lack_of_memory(LESS_MEMORY):
+            for batch in equal_batches(sizes, multiple, self.model.device.type):
+                found = self.model([batched_inputs[index] for index in batch])
+                outputs.update(zip(batch, found, strict=True))
+        return [outputs[index] for index in range(len(sizes))]
+
+
+def as_detector(cfg: CfgNode, model: nn.Module) -> nn.Module:
+    """With multi-scale testing, if TEST.AUG.ENABLED is set. A user's own wrapper stays as it is."""
+    batched = BatchedModel(model) if hasattr(model, "backbone") else model
+    return AugmentedModel(cfg, batched) if cfg.TEST.AUG.ENABLED else batched
