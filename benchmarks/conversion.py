@@ -50,7 +50,7 @@ def main() -> None:
         write_json(folder / "train.json", as_coco(split.pictures, split.category_ids))
         backbone = load_file(hf_hub_download("timm/resnet50.tv_in1k", "model.safetensors"))
         torch.save(backbone, folder / "backbone.pth")
-        peer = [args.mmdetection, Path(__file__).with_name("mmdetection_peer.py")]
+        peer = [args.mmdetection, Path(__file__).with_name("conversion_peer.py")]
         subprocess.run([*peer, folder / "train.json", "/", folder, args.steps], check=True)
         command(["convert", str(folder / f"iter_{args.steps}.pth"), str(folder / "ours.pth")])
         compare(folder)

@@ -1,52 +1,143 @@
-"""Times FSAF beside Detectron2's RetinaNet, in steady state, and prints the table in docs/speed.md.
+"""Times FSAF beside its peers through each interface, and writes the table in docs/speed.md.
 
-    ./run python benchmarks/speed.py
+    ./run python benchmarks/speed.py [--mmdetection PYTHON] [--only WORDS] [--write]
 
-Both are ResNet-50 with 80 classes and share their weights; FSAF has both branches on. Each
-measurement runs in a process of its own, and the contenders take turns.
+The contenders take turns, each in a process of its own, on the same inputs and weights.
 """
 
 import argparse
-import multiprocessing
+import json
 import platform
+import re
 import statistics
-import time
+import subprocess
+import sys
+import tempfile
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from contenders import Workload, contenders, prediction, training_step
+from huggingface_hub import hf_hub_download
+from timed.common import Workload
 
 from fsaf.acceleration import network_dtype
+from fsaf.checkpoint.reading import read_file
 from fsaf.config import default_device
-from fsaf.console import start_logging
 
-TASKS = {"Training step": training_step, "Prediction": prediction}
-WARM_UP_CALLS = 3
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs/speed.md"
+PEERS = ("RetinaNet", "pycocotools")  # The faster of a row's sets its speed-ups.
+PICTURES_IN_1X = 90_000 * 16
+STEP, TRAINER = "Step, 2 pictures of 7 boxes", "`train_net.py`, per step of 2 JPEGs"
 
 
-def measure(task: str, contender: str, workload: Workload, seconds: float) -> list[float]:
-    """Milliseconds per call."""
-    start_logging(speak=False)
-    call = TASKS[task](contender, workload)
-    on_gpu = workload.device == "cuda"
-    # A GPU runs behind the host, as in real training, so it is timed over a block of calls.
-    block = 10 if on_gpu else 1
+class Row(NamedTuple):
+    name: str
+    task: str  # in timed/
+    workload: Workload
+    contenders: list[str]
 
-    def timed(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        if on_gpu:
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1000 / calls
 
-    timed(WARM_UP_CALLS * block)
-    samples: list[float] = []
-    while len(samples) < 3 or sum(samples) * block < seconds * 1000:
-        samples.append(timed(block))
-    return samples
+def rows(base: Workload, mmdetection: bool) -> Iterator[Row]:
+    gpu = base.device == "cuda"  # Only there do the peers have mixed precision, and we compile.
+    peer = ["RetinaNet", *["RetinaNet, AMP and channels-last"] * gpu]
+    other = ["MMDetection", *["MMDetection, AMP and channels-last"] * gpu] * mmdetection
+    ours, free = ([name, *[f"{name}, compiled"] * gpu] for name in ("FSAF", "FSAF, anchor-free"))
+    both, step, one = [*peer, *ours], "training.step", "prediction.one_picture"
+
+    yield Row(STEP, step, base, [*both, "FSAF, float32", *free, *other])
+    yield Row("Step, 2 pictures of 60 boxes", step, replace(base, boxes=60), [*both, *free, *other])
+    if gpu:
+        yield Row("Step, 16 pictures", step, replace(base, pictures=16), both)
+    yield Row(TRAINER, "training.trainer", base, both)
+    interfaces = ["FSAF, float32", "FSAF in `DefaultPredictor`"]
+    yield Row("`fsaf.Predictor`, one picture", one, base, [*both, *interfaces, *other])
+    yield Row("`fsaf predict --no-draw`, per JPEG", "prediction.folder", base, [*peer, "FSAF"])
+    yield Row("`fsaf eval`, per JPEG", "prediction.evaluation", base, [*peer, "FSAF"])
+    on_host = replace(base, device="cpu", height=800, width=1333)
+    yield Row(
+        "COCO metrics, 5,000 pictures", "prediction.metrics", on_host, ["pycocotools", "FSAF"]
+    )
+    for name, photo in (("COCO's sizes", False), ("12 megapixels", True)):
+        work = replace(on_host, photo=photo)
+        yield Row(
+            f"One loader worker, per JPEG of {name}", "training.loader", work, [peer[0], "FSAF"]
+        )
+
+    for name, work in {
+        "320×320, 1 class, 0 boxes": replace(base, height=320, width=320, classes=1, boxes=0),
+        "480×320, 1,200 classes": replace(base, height=480, width=320, classes=1200),
+        "704×1600, 1 picture of 2,000 boxes": replace(
+            base, height=704, width=1600, pictures=1, boxes=2000
+        ),
+    }.items():
+        yield Row(f"Step, {name}", step, work, [*peer, "FSAF"])
+    for name, work in {
+        "at 320, 1 class": replace(base, height=320, width=320, classes=1),
+        "at 320, 1,200 classes": replace(base, height=320, width=480, classes=1200),
+        "at 1,600": replace(base, height=1200, width=1600),
+    }.items():
+        yield Row(f"`fsaf.Predictor`, {name}", one, work, [*peer, "FSAF"])
+
+
+def measure(
+    task: str, contender: str, workload: Workload, mmdetection: str = ""
+) -> tuple[list[float], int]:
+    """Milliseconds, and the peak of memory in bytes."""
+    (module, function), python = task.split("."), sys.executable
+    if contender.startswith("MMDetection"):
+        module, python = "mmdetection", mmdetection
+    result = Path(workload.folder, "result.json")
+    command = [python, "-m", "timed", module, function, contender, json.dumps(asdict(workload))]
+    process = subprocess.run([*command, str(result)], cwd=HERE, capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(f"{contender} failed at {task}:\n{process.stderr}")
+    return tuple(json.loads(result.read_text()).values())
+
+
+def table(base: Workload, args: argparse.Namespace) -> Iterator[str]:
+    dtype = str(network_dtype(torch.device(base.device), "auto")).removeprefix("torch.")
+    software = f"PyTorch {torch.__version__}; FSAF in {dtype}"
+    yield f"{hardware(base.device)}; {software}; {base.height}×{base.width} unless stated.\n"
+    yield "| Work | Model | Median ms | Range | Peak GB | Speed-up |\n|---|---|---|---|---|---|"
+    fastest = {}
+    for row in rows(base, bool(args.mmdetection)):
+        if not re.search(args.only, row.name):
+            continue
+        if re.search("trainer|picture|folder|evaluation", row.task):
+            measure("models.prepare", "FSAF", row.workload)  # or it would count in someone's memory
+        samples, peaks = defaultdict[str, list[float]](list), {}
+        for name in row.contenders * args.rounds:
+            times, peaks[name] = measure(row.task, name, row.workload, args.mmdetection)
+            samples[name] += times
+        medians = {name: statistics.median(times) for name, times in samples.items()}
+        peer = min(median for name, median in medians.items() if name.startswith(PEERS))
+        fastest[row.name] = min(medians[x] for x in ("FSAF", "FSAF, compiled") if x in medians)
+        for index, (name, times) in enumerate(samples.items()):
+            spread = f"{number(min(times))} to {number(max(times))}" if len(times) > 1 else "once"
+            cells = [row.name * (not index), name, number(medians[name]), spread]
+            yield f"| {' | '.join(cells)} | {peaks[name] / 1e9:.1f} | {peer / medians[name]:.2f}× |"
+
+    if STEP in fastest:
+        selection, arithmetic = (
+            statistics.median(measure(f"training.{task}", "FSAF", base)[0]) / fastest[STEP]
+            for task in ("selection", "step_at_peak")
+        )
+        yield f"\n- Online selection, timed alone and uncompiled, is {selection:.2%} of the first step."
+        yield (
+            f"- The step's arithmetic, counted with plain convolutions, runs at {arithmetic:.0%} "
+            "of the rate of a large matrix product."
+        )
+    if TRAINER in fastest:
+        hours = PICTURES_IN_1X / base.pictures * fastest[TRAINER] / 3.6e6
+        yield f"- At `train_net.py`'s rate, the 1× schedule would take an estimated {hours:.3g} hours."
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
 def hardware(device: str) -> str:
@@ -55,37 +146,38 @@ def hardware(device: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {torch.get_num_threads()} threads"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{next(names, platform.machine())} with {vectors}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
-    parser.add_argument("--boxes", type=int, default=7, help="per picture")
-    parser.add_argument("--pictures", type=int, default=2, help="per training step")
-    parser.add_argument("--weights", default="hf://timm/resnet50.tv_in1k", help="of the backbone")
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each contender takes")
-    parser.add_argument("--seconds", type=float, default=8, help="per turn")
+    parser.add_argument("--mmdetection", default="", metavar="PYTHON", help="a Python that has it")
+    parser.add_argument("--weights", metavar="FILE", help="of timm's ResNet-50; default: download")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="rows whose names match")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each contender takes")
+    parser.add_argument("--seconds", type=float, default=3, help="at least, per turn")
+    parser.add_argument(
+        "--write", action="store_true", help=f"replace this device's table in {PAGE.name}"
+    )
     args = parser.parse_args()
     height, width = args.size or ((800, 1333) if args.device == "cuda" else (512, 672))
-    workload = Workload(args.device, height, width, args.pictures, args.boxes, args.weights)
+    weights = args.weights or hf_hub_download("timm/resnet50.tv_in1k", "model.safetensors")
 
-    dtype = network_dtype(torch.device(args.device), "auto")
-    print(f"{hardware(args.device)}; torch {torch.__version__}; FSAF in {dtype}.")
-    print(f"{height}×{width}, {args.pictures} pictures per step, {args.boxes} boxes each.\n")
-    print("| Work | Model | Median ms | Range | Speed-up |\n|---|---|---|---|---|")
-    for task in TASKS:
-        samples: dict[str, list[float]] = defaultdict(list)
-        for contender in contenders(args.device) * args.rounds:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                turn = process.submit(measure, task, contender, workload, args.seconds)
-                samples[contender] += turn.result()
-        medians = {name: statistics.median(times) for name, times in samples.items()}
-        peer = min(median for name, median in medians.items() if name.startswith("RetinaNet"))
-        for name, times in samples.items():
-            cells = f"{medians[name]:.1f} | {min(times):.1f} to {max(times):.1f}"
-            print(f"| {task} | {name} | {cells} | {peer / medians[name]:.2f}× |", flush=True)
+    lines = []
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(read_file(weights), backbone := f"{folder}/backbone.pth")
+        for line in table(
+            Workload(args.device, height, width, backbone, folder, args.seconds), args
+        ):
+            print(line, flush=True)
+            lines.append(line)
+    if args.write:
+        marker = f"<!-- {args.device} -->"
+        before, _, after = PAGE.read_text().split(marker)
+        PAGE.write_text("\n".join([before + marker, *lines, marker + after]))
 
 
 if __name__ == "__main__":

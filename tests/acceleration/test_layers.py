@@ -1,12 +1,16 @@
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
-from fsaf.acceleration import network_dtype, speed_up_layers
-from fsaf.acceleration.layers import AlignedConv2d, FoldedConv2d
+from fsaf.acceleration import fix_weights, network_dtype, speed_up_layers, winograd
+from fsaf.acceleration.layers import FastConv2d
+from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -20,7 +24,7 @@ def test_folding_keeps_outputs_gradients_and_names(bias, groups):
         buffer.uniform_(0.5, 2)
     fast = copy.deepcopy(plain)
     speed_up_layers(fast)
-    assert type(fast) is FoldedConv2d
+    assert type(fast) is FastConv2d
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())
     x = torch.randn(2, 4, 9, 9, requires_grad=True)
     results = [
@@ -35,7 +39,7 @@ def test_padding_channels_keeps_the_output():
     plain = nn.Conv2d(8, 5, 3)
     fast = copy.deepcopy(plain)
     speed_up_layers(fast)
-    assert type(fast) is AlignedConv2d
+    assert type(fast) is FastConv2d
     x = torch.randn(2, 8, 6, 6)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(fast(x), plain(x), rtol=0.02, atol=0.02)
@@ -48,3 +52,46 @@ def test_auto_takes_bfloat16_only_where_it_is_native(capability, dtype, monkeypa
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert network_dtype(torch.device("cuda"), "auto") == dtype
     assert network_dtype(torch.device("cuda"), "float32") == torch.float32
+
+
+@given(*[st.integers(1, most) for most in (3, 5, 5, 30, 30, 40)], st.booleans())
+def test_winograds_convolution_and_its_gradients(n, inputs, outputs, height, width, band, bias):
+    torch.manual_seed(0)
+    shapes = [(n, inputs, height, width), (outputs, inputs, 3, 3), *[(outputs,)] * bias]
+    tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    slope = torch.randn(n, outputs, height, width)
+    with patch.object(winograd, "PATCHES_PER_THREAD", band):
+        ours = winograd.convolve(*tensors, *[None] * (not bias))
+        found = [ours, *torch.autograd.grad(ours, tensors, slope)]
+    exact = nn.functional.conv2d(*doubles, padding=1)
+    for value, expected in zip(
+        found, [exact, *torch.autograd.grad(exact, doubles, slope)], strict=True
+    ):
+        torch.testing.assert_close(
+            value.double(), expected, rtol=0, atol=2e-5 * (1 + expected.abs().max().item())
+        )
+
+
+def test_auto_without_bfloat16_takes_winograd_and_computes_what_float32_does(monkeypatch):
+    monkeypatch.setattr("fsaf.acceleration.precision._runs_bfloat16_natively", lambda _: False)
+    monkeypatch.setattr("torch.backends.mkl.is_available", lambda: True)
+    results, batch = [], random_batch(0, sizes=((200, 250), (220, 180)))
+    for precision in ("float32", "auto"):
+        model = lively(
+            tiny_model({"MODEL.FPN.OUT_CHANNELS": 64, "MODEL.FSAF.PRECISION": precision})
+        )
+        with patch.object(winograd, "convolve", wraps=winograd.convolve) as convolve:
+            losses = model(batch)
+        assert convolve.called == (precision == "auto")
+        results.append(losses | {k: v.norm() for k, v in gradients(model, losses).items()})
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_fixed_weights_give_the_same_detections_and_are_not_saved(precision):
+    model, batch = lively(tiny_model({"MODEL.FSAF.PRECISION": precision})).eval(), random_batch(0)
+    expected, names = model(batch)[0]["instances"], list(model.state_dict())
+    fix_weights(model, getattr(torch, precision))
+    assert_same_detections(model(batch)[0]["instances"], expected)
+    assert list(model.state_dict()) == names

@@ -144,7 +144,7 @@ def test_a_mistake_gets_one_short_message(run, scenes, words, message):
 
 
 def test_a_mistake_in_a_loader_worker_gets_a_short_message_too(scenes, monkeypatch):
-    def vanished(record):
+    def vanished(*_):
         return read_picture("gone.png")
 
     monkeypatch.setattr("fsaf.data.mapper._picture", vanished)

@@ -8,7 +8,7 @@ from PIL import Image
 
 import fsaf
 from fsaf import UserError
-from fsaf.data import build_train_loader, read_picture
+from fsaf.data import build_train_loader, pictures, read_picture
 from fsaf.data.mapper import Mapper
 from fsaf.data.scenes import generate_scene
 from helpers import edit_json, tiny_config
@@ -92,7 +92,7 @@ def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
     for seed in range(30):
         np.random.seed(seed)
         entry = mapper({"file_name": tmp_path / "a.png", "annotations": [box]})
-        ys, xs = (entry["image"][0] > 90).nonzero().T.tolist()
+        ys, xs = (entry["image"][0] > 90).nonzero().T.numpy().tolist()
         found = entry["instances"].gt_boxes.tensor[0].tolist()
         assert found == pytest.approx([min(xs), min(ys), max(xs) + 1, max(ys) + 1], abs=1.5)
         corners.add((np.mean(xs) > entry["image"].shape[2] / 2, np.mean(ys) > 64))
@@ -128,3 +128,27 @@ def test_scenes_have_tiny_huge_thin_and_overlapping_objects():
     assert (sides.max(1) / sides.min(1)).max() > 20
     pairs = [pair for scene in scenes for pair in itertools.permutations(scene, 2)]
     assert any(a[0] < b[0] < a[0] + a[2] and a[1] < b[1] < a[1] + a[3] for a, b in pairs)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize(("orientation", "crop"), [(1, False), (6, False), (1, True)])
+def test_a_large_photo_is_decoded_small_and_its_boxes_stay_on_their_objects(
+    tmp_path, monkeypatch, suffix, orientation, crop
+):
+    upright = np.zeros((1203, 1605, 3), np.uint8)
+    upright[560:660, 700:900] = 255
+    stored, tag = Image.fromarray(np.rot90(upright, int(orientation == 6))), Image.Exif()
+    tag[0x112] = orientation
+    stored.save(file := tmp_path / f"a.{suffix}", exif=tag)
+    annotation = {"bbox": [700, 560, 900, 660], "bbox_mode": 0, "category_id": 0}
+    record = {"file_name": file, "height": 1203, "width": 1605, "annotations": [annotation]}
+    cfg = tiny_config({"INPUT.CROP.ENABLED": crop, "INPUT.CROP.SIZE": [0.7, 0.7]})
+    decoded, decode = [], pictures.decode
+    monkeypatch.setattr(pictures, "decode", lambda *x: decoded.append(decode(*x)) or decoded[-1])
+    np.random.seed(0)
+    entry = Mapper(cfg, training=True)(record)
+    assert len(decoded[0]) == {"png": 1203, "jpg": 301 if crop else 151}[suffix]
+    rows, columns = (entry["image"][0] > 127).nonzero().T.numpy()
+    white = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+    assert entry["instances"].gt_boxes.tensor[0].tolist() == pytest.approx(white, abs=0.7)
+    assert (entry["height"], min(entry["image"].shape[1:])) == (1203, 128)

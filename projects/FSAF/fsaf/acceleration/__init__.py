@@ -2,7 +2,7 @@
 
 from .capture import GraphCache
 from .compilation import COMPILE_MODES, compile_for_any_size, should_compile
-from .layers import speed_up_layers
+from .layers import fix_weights, speed_up_layers
 from .memory import explaining_lack_of_memory, reuse_freed_memory
 from .precision import PRECISIONS, autocast, network_dtype
 
@@ -13,6 +13,7 @@ __all__ = [
     "autocast",
     "compile_for_any_size",
     "explaining_lack_of_memory",
+    "fix_weights",
     "network_dtype",
     "reuse_freed_memory",
     "should_compile",

@@ -1,45 +1,82 @@
-"""Faster forms of two kinds of convolution. Their parameters, names and gradients stay the same."""
+"""A faster convolution layer. Its parameters, their names and their gradients stay the same."""
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from . import winograd
 
-class FoldedConv2d(Conv2d):
-    """Applies its frozen BatchNorm to the weights, and so saves two passes over the activations.
 
-    It folds at each call: a stored copy would go stale, unnoticed, when weights change in place.
+class FastConv2d(Conv2d):
+    """Applies a frozen BatchNorm to the weights, and so saves two passes over the activations.
+
+    In half precision it pads its outputs to the multiple of 8 that fast kernels need. It does both
+    at each call: a stored copy would go stale, unnoticed, when weights change in place.
     """
 
+    may_use_winograd: bool
+    fixed_weight: Tensor | None  # see `fix_weights`
+    fixed_bias: Tensor | None
+
     def forward(self, x: Tensor) -> Tensor:
-        norm = self.norm
-        if not isinstance(norm, FrozenBatchNorm2d):
-            return super().forward(x)
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
-        weight = self.weight * scale.view(-1, 1, 1, 1)
-        x = self._conv_forward(x, weight, norm.bias.addcmul(mean, scale, value=-1))
+        if self.fixed_weight is None or self.training:
+            weight, bias = self.prepared(torch.is_autocast_enabled(x.device.type))
+        else:
+            weight, bias = self.fixed_weight, self.fixed_bias
+        if self.may_use_winograd and not _is_tracing() and winograd.pays(x, weight):
+            x = winograd.convolve(x, weight, bias)
+        else:
+            x = self._conv_forward(x, weight, bias)
+        if weight.shape[0] > self.out_channels:
+            x = x[:, : self.out_channels]
+        if self.norm is not None and not isinstance(self.norm, FrozenBatchNorm2d):
+            x = self.norm(x)
         return x if self.activation is None else self.activation(x)
 
+    def prepared(self, half_precision: bool) -> tuple[Tensor, Tensor | None]:
+        weight, bias, norm = self.weight, self.bias, self.norm
+        if isinstance(norm, FrozenBatchNorm2d):
+            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+            mean = norm.running_mean if bias is None else norm.running_mean - bias
+            weight, bias = (
+                weight * scale.view(-1, 1, 1, 1),
+                norm.bias.addcmul(mean, scale, value=-1),
+            )
+        if half_precision and self.groups == 1 and (extra := -self.out_channels % 8):
+            weight = pad(weight, (0, 0, 0, 0, 0, 0, 0, extra))
+            bias = None if bias is None else pad(bias, (0, extra))
+        return weight, bias
 
-class AlignedConv2d(nn.Conv2d):
-    """In half precision, pads its output channels to the multiple of 8 that fast kernels need."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(x.device.type):
-            return super().forward(x)
-        extra = -self.out_channels % 8
-        weight = pad(self.weight, (0, 0, 0, 0, 0, 0, 0, extra))
-        bias = None if self.bias is None else pad(self.bias, (0, extra))
-        return self._conv_forward(x, weight, bias)[:, : self.out_channels]
+def _is_tracing() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def speed_up_layers(model: nn.Module) -> None:
+def speed_up_layers(model: nn.Module, precision: str = "auto") -> None:
     """Give each convolution its fast form, in place, and lay the weights out channels-last."""
+    # It rounds a few times more coarsely, and has been timed only on MKL's matrix products.
+    allowed = precision == "auto" and torch.backends.mkl.is_available()
     for module in model.modules():
-        if type(module) is Conv2d and isinstance(module.norm, FrozenBatchNorm2d):
-            module.__class__ = FoldedConv2d
-        elif type(module) is nn.Conv2d and module.out_channels % 8 and module.groups == 1:
-            module.__class__ = AlignedConv2d
+        if type(module) not in (Conv2d, nn.Conv2d):
+            continue
+        if type(module) is nn.Conv2d:
+            module.norm = module.activation = None  # type: ignore[assignment]
+        module.__class__ = FastConv2d
+        assert isinstance(module, FastConv2d)
+        shape = (module.kernel_size, module.stride, module.padding, module.dilation)
+        plain = module.groups == 1 and module.padding_mode == "zeros"
+        module.may_use_winograd = allowed and plain and shape == ((3, 3), (1, 1), (1, 1), (1, 1))
+        for name in ("fixed_weight", "fixed_bias"):
+            module.register_buffer(name, None, persistent=False)
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@torch.no_grad()
+def fix_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Fold, pad and cast the weights once, for a model that will only predict with these."""
+    for layer in model.modules():
+        if isinstance(layer, FastConv2d):
+            weight, bias = layer.prepared(half_precision=dtype != torch.float32)
+            layer.fixed_weight = weight.detach().to(dtype, memory_format=torch.channels_last)
+            layer.fixed_bias = None if bias is None else bias.detach().to(dtype)

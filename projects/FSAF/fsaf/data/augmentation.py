@@ -30,6 +30,16 @@ class Resize(T.ResizeShortestEdge):
         return _Resizing(plain.h, plain.w, max(1, plain.new_h), max(1, plain.new_w))
 
 
+def spare_reduction(keys: CfgNode, height: int, width: int) -> int:
+    """By which of 1, 2, 4 and 8 a picture can shrink and still never be enlarged in training."""
+    if 0 in keys.MIN_SIZE_TRAIN or (keys.CROP.ENABLED and keys.CROP.TYPE.startswith("absolute")):
+        return 1
+    shorter, longer = sorted([height, width])
+    spare = max(shorter / max(keys.MIN_SIZE_TRAIN), longer / keys.MAX_SIZE_TRAIN)
+    spare *= min(keys.CROP.SIZE) if keys.CROP.ENABLED else 1
+    return max(factor for factor in (1, 2, 4, 8) if factor <= max(spare, 1))
+
+
 def build_augmentations(keys: CfgNode, training: bool) -> list[T.Augmentation]:
     if not training:
         return [Resize(keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST, "choice")]

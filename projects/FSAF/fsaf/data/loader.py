@@ -23,8 +23,9 @@ from detectron2.data.samplers import (
     RepeatFactorTrainingSampler,
     TrainingSampler,
 )
+from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..errors import UserError
 from .batching import equal_batches
@@ -68,7 +69,23 @@ class _Augmented(Dataset[Record]):
     def __getitem__(self, draw: Draw) -> Record:
         index, seed = draw
         np.random.seed(seed)  # Detectron2's augmentations draw from NumPy's global generator.
-        return self._mapper(self._records[index])
+        entry = self._mapper(self._records[index])
+        return entry | {"instances": _ByValue(entry["instances"])} if get_worker_info() else entry
+
+
+class _ByValue:
+    """Arrives as the `Instances` that it holds. Sharing a tensor costs more than a few boxes."""
+
+    def __init__(self, instances: Instances) -> None:
+        self._instances = instances
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        x = self._instances
+        return _as_instances, (x.image_size, x.gt_boxes.tensor.numpy(), x.gt_classes.numpy())
+
+
+def _as_instances(size: tuple[int, int], boxes: np.ndarray, classes: np.ndarray) -> Instances:
+    return Instances(size, gt_boxes=Boxes(torch.tensor(boxes)), gt_classes=torch.tensor(classes))
 
 
 def training_records(cfg: CfgNode) -> list[Record]:

@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, BoxMode, Instances
 
-from .augmentation import build_augmentations
+from .augmentation import build_augmentations, spare_reduction
 from .catalog import Record
 from .pictures import read_picture, to_model_input
 
@@ -18,7 +18,7 @@ class Mapper:
     def __init__(self, cfg: CfgNode, training: bool) -> None:
         self.augmentations = T.AugmentationList(build_augmentations(cfg.INPUT, training))
         self.channel_order = cfg.INPUT.FORMAT
-        self.training = training
+        self.training, self._keys = training, cfg.INPUT
         # Multi-scale testing makes each of its sizes from the original.
         self.keeps_size = not training and cfg.TEST.AUG.ENABLED
 
@@ -29,7 +29,8 @@ class Mapper:
 
     def from_picture(self, bgr: np.ndarray) -> Record:
         resized = bgr if self.keeps_size else self._resizing(bgr).apply_image(bgr)
-        return self._entry(self._in_channel_order(resized), bgr)
+        image = to_model_input(self._in_channel_order(resized))
+        return {"image": image, "height": bgr.shape[0], "width": bgr.shape[1]}
 
     def _resizing(self, picture: np.ndarray) -> T.Transform:
         return self.augmentations.augs[0].get_transform(picture)
@@ -44,32 +45,32 @@ class Mapper:
 
     def with_objects(self, record: Record) -> Record:
         """The input along with its "instances", which leave out crowds."""
-        bgr = _picture(record)
+        reduction = 1
+        if self.training and "height" in record:
+            reduction = spare_reduction(self._keys, record["height"], record["width"])
+        bgr = _picture(record, reduction)
         objects = [a for a in record.get("annotations", []) if not a.get("iscrowd")]
-        boxes = [BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYXY_ABS) for a in objects]
-        sample = T.AugInput(
-            self._in_channel_order(bgr), boxes=np.array(boxes, float).reshape(-1, 4)
-        )
+        corners = [BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYXY_ABS) for a in objects]
+        boxes = np.array(corners, float).reshape(-1, 4)
+        if bgr.shape[:2] != (record.get("height"), record.get("width")):
+            boxes /= reduction
+        sample = T.AugInput(self._in_channel_order(bgr), boxes=boxes)
         self.augmentations(sample)
         size = sample.image.shape[:2]
         gt_boxes = Boxes(torch.from_numpy(sample.boxes))
         gt_boxes.clip(size)
         classes = torch.tensor([a["category_id"] for a in objects], dtype=torch.int64)
         instances = Instances(size, gt_boxes=gt_boxes, gt_classes=classes)[gt_boxes.nonempty(1e-5)]
-        entry = self._entry(sample.image, bgr) | {"instances": instances}
-        return _without_annotations(record) | entry
+        as_read = {"height": bgr.shape[0], "width": bgr.shape[1]} | _without_annotations(record)
+        return as_read | {"image": to_model_input(sample.image), "instances": instances}
 
     def _in_channel_order(self, bgr: np.ndarray) -> np.ndarray:
         return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if self.channel_order == "RGB" else bgr
 
-    def _entry(self, resized: np.ndarray, original: np.ndarray) -> Record:
-        image = to_model_input(resized)
-        return {"image": image, "height": original.shape[0], "width": original.shape[1]}
 
-
-def _picture(record: Record) -> np.ndarray:
+def _picture(record: Record, reduction: int = 1) -> np.ndarray:
     size = (record["height"], record["width"]) if "height" in record else None
-    return read_picture(record["file_name"], size)
+    return read_picture(record["file_name"], size, reduction)
 
 
 def _without_annotations(record: Record) -> Record:

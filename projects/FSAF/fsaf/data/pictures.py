@@ -17,30 +17,40 @@ from ..errors import UserError
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 MAX_PIXELS = 1_000_000_000
 _DAMAGED = "is not a picture, or is damaged. Replace or remove it"
+_REDUCED = {
+    1: cv2.IMREAD_COLOR,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+}
 _PILLOWS_LIMIT = threading.Lock()
 
 
-def read_picture(file: str | Path, size: tuple[int, int] | None = None) -> np.ndarray:
+def read_picture(
+    file: str | Path, size: tuple[int, int] | None = None, reduction: int = 1
+) -> np.ndarray:
     """(H, W, 3) uint8 BGR, upright by its EXIF tag. Alpha is dropped; 16 bits are scaled to 8.
 
     Args:
         size: the height and width on which boxes were drawn. The tag is left aside if only the
             picture as stored has this size.
+        reduction: 2, 4 or 8 lets a JPEG come that many times smaller, which is quicker.
     """
     try:
         with PathManager.open(str(file), "rb") as stream:
             data = stream.read()
         width, height, turned = stored_size(io.BytesIO(data))
         as_stored = turned and width != height and size == (height, width)
-        picture = decode(data, cv2.IMREAD_COLOR | as_stored * cv2.IMREAD_IGNORE_ORIENTATION)
+        reduction = reduction if data.startswith(b"\xff\xd8") else 1
+        picture = decode(data, _REDUCED[reduction] | as_stored * cv2.IMREAD_IGNORE_ORIENTATION)
     except UserError as error:
         raise UserError(f"{file} {error}.") from None
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
-    if size not in (None, picture.shape[:2]):
-        assert size is not None
+    if size and picture.shape[:2] != tuple(-(-side // reduction) for side in size):
+        width, height = (height, width) if turned else (width, height)
         raise UserError(
-            f"{file} is {picture.shape[1]}×{picture.shape[0]}, but its annotations say "
+            f"{file} is {width}×{height}, but its annotations say "
             f"{size[1]}×{size[0]}. Use the picture that was labelled, or correct the annotations."
         )
     return picture

@@ -11,7 +11,6 @@ from detectron2.utils import comm
 from ..checkpoint import (
     BEST,
     FINAL,
-    Checkpointer,
     adopt_conventions,
     class_names_in,
     read_checkpoint,
@@ -23,7 +22,7 @@ from ..data import class_names_of, registered_name
 from ..data.catalog import keeping_records
 from ..errors import UserError
 from ..evaluation import summary, write_results
-from ..inference import for_inference
+from ..inference import trained_model
 from ..report import REPORT_FILE, write_report
 from .cluster import Cluster
 from .fit_to_data import raise_cap, set_classes
@@ -73,9 +72,7 @@ def _evaluate(cfg: CfgNode) -> None:
     set_classes(cfg, class_names_in(content, in_data) or cfg.MODEL.FSAF.CLASS_NAMES or in_data)
     classes = cfg.MODEL.FSAF.CLASS_NAMES
     raise_cap(cfg, [registered_name(entry, "val", classes) for entry in cfg.DATASETS.TEST])
-    model = Trainer.build_model(for_inference(cfg))
-    Checkpointer(model, cfg).load_whole(weights)
-    results = Trainer.test(cfg, model)
+    results = Trainer.test(cfg, trained_model(cfg))
     if not comm.is_main_process():
         return
     folder, parts = Path(cfg.OUTPUT_DIR), evaluation_folders(cfg)

@@ -2,7 +2,7 @@
 
 from .detector import as_detector
 from .files import predict_files
-from .predictor import Predictor, for_inference
+from .predictor import Predictor, trained_model
 from .sources import find_sources
 
-__all__ = ["Predictor", "as_detector", "find_sources", "for_inference", "predict_files"]
+__all__ = ["Predictor", "as_detector", "find_sources", "predict_files", "trained_model"]

@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from detectron2.structures import Instances
 
+from ..acceleration import fix_weights, network_dtype
 from ..checkpoint import Checkpointer, find_checkpoint, read_checkpoint, stored_config
 from ..config import FRACTION, apply_overrides, editable_copy
 from ..data import read_picture
@@ -27,12 +28,15 @@ UNVALIDATED_THRESHOLD = 0.4
 MOST_WAITING, MOST_PIXELS_WAITING = 64, 2**25
 
 
-def for_inference(cfg: CfgNode) -> CfgNode:
-    """Inference selects no levels, so it can do without a rule that only training registered."""
+def trained_model(cfg: CfgNode) -> Any:
+    """The model of MODEL.WEIGHTS, made ready to predict with them and with no others."""
     cfg = editable_copy(cfg)
-    if cfg.MODEL.FSAF.SELECTION not in SELECTION_REGISTRY:
+    if cfg.MODEL.FSAF.SELECTION not in SELECTION_REGISTRY:  # Only training needs the rule.
         cfg.MODEL.FSAF.SELECTION = "online"
-    return cfg
+    model = build_model(cfg).eval()
+    Checkpointer(model, cfg).load_whole(cfg.MODEL.WEIGHTS)
+    fix_weights(model, network_dtype(model.device, cfg.MODEL.FSAF.PRECISION))
+    return model
 
 
 class Predictor:
@@ -73,8 +77,7 @@ class Predictor:
         # A weak piece in one tile may complete a strong one in the next.
         keys.SCORE_THRESH_TEST = min(self.threshold, keys.SCORE_THRESH_TEST if tile else 1)
 
-        self.model = build_model(for_inference(cfg)).eval()
-        Checkpointer(self.model, cfg).load_whole(cfg.MODEL.WEIGHTS)
+        self.model = trained_model(cfg)
         self._detect = as_detector(cfg, self.model)
         self._mapper = Mapper(cfg, training=False)
 

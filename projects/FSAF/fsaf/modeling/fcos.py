@@ -31,7 +31,7 @@ class FCOS(fcos.FCOS):
             self.head.ctrness = _AlwaysCentral()
             self.test_score_thresh = self.test_score_thresh**0.5  # see forward_inference
         self.weights_guard = WeightsGuard(self)
-        speed_up_layers(self)
+        speed_up_layers(self, precision)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class FSAF(RetinaNet):
         self.weights_guard = WeightsGuard(self)
         self.compile_prediction = compile_prediction
         self.prediction_graphs = GraphCache()
-        speed_up_layers(self)
+        speed_up_layers(self, precision)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """MMDetection's FSAF, for benchmarks/conversion.py. Run it with the Python that has MMDetection.
 
-    python mmdetection_peer.py TRAIN.json PICTURES FOLDER STEPS
+    python conversion_peer.py TRAIN.json PICTURES FOLDER STEPS
 
 It trains a ResNet-50 briefly with MMDetection's own runner, which leaves its checkpoint in FOLDER,
 and saves there some of the network's inputs with the detections on them.

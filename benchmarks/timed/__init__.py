@@ -1,0 +1,1 @@
+"""What speed.py times. Each measurement is `python -m timed`, in a process of its own."""
