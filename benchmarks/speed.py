@@ -126,14 +126,14 @@ def table(base: Workload, args: argparse.Namespace) -> Iterator[str]:
             statistics.median(measure(f"training.{task}", "FSAF", base)[0]) / fastest[STEP]
             for task in ("selection", "step_at_peak")
         )
-        yield f"\n- Online selection, timed alone and uncompiled, is {selection:.2%} of the first step."
+        yield f"\n- Online selection, timed by itself, takes {selection:.2%} of the first step."
         yield (
             f"- The step's arithmetic, counted with plain convolutions, runs at {arithmetic:.0%} "
             "of the rate of a large matrix product."
         )
     if TRAINER in fastest:
         hours = PICTURES_IN_1X / base.pictures * fastest[TRAINER] / 3.6e6
-        yield f"- At `train_net.py`'s rate, the 1× schedule would take an estimated {hours:.3g} hours."
+        yield f"- Estimated from `train_net.py`'s row, the 1× schedule takes {hours:.1f} hours."
 
 
 def number(value: float) -> str:

@@ -74,6 +74,8 @@ class Step:
     def __call__(self, inputs: Inputs) -> dict[str, Tensor]:
         """Learn from one batch, and return its losses, which stay on the device."""
         self._all_gradients.zero_()
+        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+            parameter.grad = gradient  # An optimizer or a hook may have dropped it.
         size = pass_size(len(inputs), self.pictures_per_pass)
         passes = [self._add_gradients(inputs[n : n + size]) for n in range(0, len(inputs), size)]
         if dist.is_initialized():
@@ -83,8 +85,6 @@ class Step:
         if self.max_grad_norm:
             norm = torch.nn.utils.get_total_norm(self._gradients, foreach=True)
             self._all_gradients.mul_((self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
-        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
-            parameter.grad = gradient
         self.optimizer.step()
         if len(passes) == 1:
             return passes[0]
@@ -98,7 +98,5 @@ class Step:
 
     def _forward_and_backward(self, *batch: Any) -> dict[str, Tensor]:
         losses = self._compute_losses(*batch)
-        total = torch.stack(list(losses.values())).sum()
-        gradients = torch.autograd.grad(total, self._parameters, materialize_grads=True)
-        torch._foreach_add_(self._gradients, list(gradients))
+        torch.stack(list(losses.values())).sum().backward()  # adds to the buffer, in place
         return {name: loss.detach() for name, loss in losses.items()}
