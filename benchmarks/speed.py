@@ -7,7 +7,6 @@ The contenders take turns, each in a process of its own, on the same inputs and 
 
 import argparse
 import json
-import platform
 import re
 import statistics
 import subprocess
@@ -21,6 +20,7 @@ from typing import NamedTuple
 
 import torch
 from huggingface_hub import hf_hub_download
+from pages import hardware, replace_table
 from timed.common import Workload
 
 from fsaf.acceleration import network_dtype
@@ -28,7 +28,6 @@ from fsaf.checkpoint.reading import read_file
 from fsaf.config import default_device
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs/speed.md"
 PEERS = ("RetinaNet", "pycocotools")  # The faster of a row's sets its speed-ups.
 PICTURES_IN_1X = 90_000 * 16
 STEP, TRAINER = "Step, 2 pictures of 7 boxes", "`train_net.py`, per step of 2 JPEGs"
@@ -101,7 +100,8 @@ def measure(
 def table(base: Workload, args: argparse.Namespace) -> Iterator[str]:
     dtype = str(network_dtype(torch.device(base.device), "auto")).removeprefix("torch.")
     software = f"PyTorch {torch.__version__}; FSAF in {dtype}"
-    yield f"{hardware(base.device)}; {software}; {base.height}×{base.width} unless stated.\n"
+    machine = hardware(base.device, torch.get_num_threads())
+    yield f"{machine}; {software}; {base.height}×{base.width} unless stated.\n"
     yield "| Work | Model | Median ms | Range | Peak GB | Speed-up |\n|---|---|---|---|---|---|"
     fastest = {}
     for row in rows(base, bool(args.mmdetection)):
@@ -140,16 +140,6 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def hardware(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{next(names, platform.machine())} with {vectors}, {torch.get_num_threads()} threads"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
@@ -160,7 +150,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=3, help="at least, per turn")
     parser.add_argument(
-        "--write", action="store_true", help=f"replace this device's table in {PAGE.name}"
+        "--write", action="store_true", help="replace this device's table in the docs"
     )
     args = parser.parse_args()
     height, width = args.size or ((800, 1333) if args.device == "cuda" else (512, 672))
@@ -175,9 +165,7 @@ def main() -> None:
             print(line, flush=True)
             lines.append(line)
     if args.write:
-        marker = f"<!-- {args.device} -->"
-        before, _, after = PAGE.read_text().split(marker)
-        PAGE.write_text("\n".join([before + marker, *lines, marker + after]))
+        replace_table("speed.md", args.device, lines)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import fsaf
-from fsaf.acceleration import reuse_freed_memory
 from fsaf.evaluation.metrics import coco_figures, curves, match
 from fsaf.evaluation.tables import Detections, read_truth
 from fsaf.inference import find_sources, predict_files
@@ -62,7 +61,6 @@ def folder(contender: str, workload: Workload) -> list[float]:
     output = Path(workload.folder)
     files = find_sources([source], output)
     if not models.is_peer(contender):
-        reuse_freed_memory()  # as the command does
         return workload.repeat(lambda: predict_files(predictor, files, output, draw=False), count)
 
     def loop() -> None:
@@ -79,7 +77,6 @@ def evaluation(contender: str, workload: Workload) -> list[float]:
     cfg = models.config(contender, workload)
     cfg.DATASETS.TEST = models.registered(source)
     if not models.is_peer(contender):
-        reuse_freed_memory()
         return workload.repeat(lambda: fsaf.Trainer.test(cfg, model), count)
     evaluator = COCOEvaluator(cfg.DATASETS.TEST[0], output_dir=cfg.OUTPUT_DIR)
     with _autocast(contender, workload):

@@ -9,7 +9,6 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
 from .. import engine
-from ..acceleration import reuse_freed_memory
 from ..checkpoint import convert_mmdetection, find_checkpoint, stored_config
 from ..config import apply_overrides, as_settings, default_device, load_config
 from ..console import logger
@@ -105,7 +104,6 @@ def evaluate(args: Namespace) -> None:
     apply_overrides(cfg, args.rest)
     cfg.OUTPUT_DIR = str(folder)
     logger.info(f"Evaluating {cfg.MODEL.WEIGHTS} on {', '.join(cfg.DATASETS.TEST)}.")
-    reuse_freed_memory()
     engine.evaluate(cfg, cluster=_cluster(args))
 
 
@@ -116,7 +114,6 @@ def predict(args: Namespace) -> None:
     predictor = Predictor(args.model, threshold, dict(args.set), args.tile)
     if args.show_levels and not isinstance(predictor.model, FSAF):
         raise UserError(f"--show-levels needs an FSAF model, and {args.model} is none.")
-    reuse_freed_memory()
     predict_files(predictor, sources, folder, not args.no_draw, args.show_levels)
 
 

@@ -9,7 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from detectron2.structures import Instances
 
-from ..acceleration import fix_weights, network_dtype
+from ..acceleration import fix_weights, network_dtype, reuse_freed_memory
 from ..checkpoint import Checkpointer, find_checkpoint, read_checkpoint, stored_config
 from ..config import FRACTION, apply_overrides, editable_copy
 from ..data import read_picture
@@ -36,6 +36,8 @@ def trained_model(cfg: CfgNode) -> Any:
     model = build_model(cfg).eval()
     Checkpointer(model, cfg).load_whole(cfg.MODEL.WEIGHTS)
     fix_weights(model, network_dtype(model.device, cfg.MODEL.FSAF.PRECISION))
+    if model.device.type == "cpu":
+        reuse_freed_memory()
     return model
 
 

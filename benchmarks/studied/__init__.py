@@ -1,0 +1,1 @@
+"""What study.py trains: the plans, and a script for each peer."""

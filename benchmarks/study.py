@@ -1,0 +1,65 @@
+"""Trains a study's rows with several seeds, and writes its table in docs/studies.md.
+
+    ./run python benchmarks/study.py ablation DATA --recipe slim --jobs 2 --write
+
+Give the same command again to go on. Studies share the runs that they have in common.
+"""
+
+import argparse
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pages import hardware, replace_table
+from studied import tables
+from studied.plans import RECIPES, STUDIES
+from studied.runs import Runs
+
+from fsaf.config import as_settings, default_device
+from fsaf.console import reporting_mistakes, start_logging
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("data", help="a data set with a validation split, or coco for Detectron2's")
+    parser.add_argument("--recipe", choices=RECIPES, default="paper")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores")
+    parser.add_argument("--num-gpus", type=int, default=1, help="for our rows; a peer takes one")
+    parser.add_argument("--mmdetection", default="", metavar="PYTHON", help="a Python that has it")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY VALUE")
+    parser.add_argument("--output", metavar="DIR", help="default: under runs/studies/")
+    parser.add_argument("--write", action="store_true", help="replace the table in the docs")
+    args = parser.parse_args()
+    start_logging(speak=False)
+
+    settings, data = RECIPES[args.recipe] | as_settings(args.set), Path(args.data).absolute()
+    if args.data != "coco":
+        settings |= {"DATASETS.TRAIN": str(data), "DATASETS.TEST": str(data)}
+    root = Path(args.output or f"runs/studies/{data.name}-{args.recipe}").absolute()
+    threads = max(1, (os.cpu_count() or 1) // args.jobs)
+    runs = Runs(root, settings, threads, args.num_gpus, args.mmdetection)
+    runs.claim()
+
+    rows = [row for row in STUDIES[args.study] if args.mmdetection or "MMDetection" not in row]
+    left = [(row, n) for n in range(args.seeds) for row in rows if not runs.is_done(row, n)]
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for done, _ in enumerate(pool.map(lambda run: runs.train(*run), left)):
+            print(f"{done + 1} of {len(left)}: {runs.folder(*left[done])}", flush=True)
+
+    folders = {row: [runs.folder(row, seed) for seed in range(args.seeds)] for row in rows}
+    device = settings.get("MODEL.DEVICE", default_device())
+    lines = [
+        f"{data.name}, the {args.recipe} recipe{f' with {args.set}' * bool(args.set)}, seeds 0 to "
+        f"{args.seeds - 1}; {hardware(device, threads)}.\n",
+        *(tables.levels if args.study == "levels" else tables.accuracy)(folders),
+    ]
+    print("\n".join(lines))
+    if args.write:
+        replace_table("studies.md", args.study, lines)
+
+
+if __name__ == "__main__":
+    with reporting_mistakes():
+        main()
