@@ -9,6 +9,7 @@ from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 
 import fsaf.modeling  # registers the META_ARCH
+from fsaf.cli import main
 from fsaf.config import load_config
 
 ROOT = Path(__file__).parents[1]
@@ -54,6 +55,14 @@ def train(settings, resume=False, hooks=(), kind=None):
     trainer.resume_or_load(resume)
     trainer.train()
     return trainer
+
+
+def command(*words):
+    main([str(word) for word in words])
+
+
+def load(file):
+    return json.loads(file.read_text())
 
 
 def logged(folder):

@@ -88,6 +88,14 @@ def test_a_convention_that_was_typed_is_not_overruled(on_scenes, tmp_path):
         started(on_scenes | settings)
 
 
+@pytest.mark.parametrize("text", ["MODEL:\n\tPIXEL_STD: [9, 9, 9]", "", "INPUT: {FORMAT: bgr}"])
+def test_an_unreadable_config_beside_the_weights_is_not_passed_over(on_scenes, tmp_path, text):
+    file = retinanet(tmp_path, "with its config", {})[1]
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(fsaf.UserError, match=r"config\.yaml"):
+        started(on_scenes | {"MODEL.WEIGHTS": str(file)})
+
+
 def test_towers_of_another_build_start_fresh_as_a_whole(on_scenes, tmp_path):
     deep = {"MODEL.RETINANET.NUM_CONVS": 4}
     theirs, file = retinanet(tmp_path, "zoo", CAFFE | deep)

@@ -11,13 +11,9 @@ import torch
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from PIL import Image
 
-from fsaf.cli import main
 from fsaf.data import read_picture
-from helpers import ROOT, TINY, as_list, edit_json
-
-
-def fsaf(*words):
-    main([str(word) for word in words])
+from helpers import ROOT, TINY, as_list, edit_json, load
+from helpers import command as fsaf
 
 
 def train_net(*words):
@@ -28,10 +24,6 @@ def train_net(*words):
         ROOT / "configs/fsaf_R_50_FPN_1x.yaml",
     ]
     return subprocess.run([*command, *map(str, words)], capture_output=True, text=True)
-
-
-def load(file):
-    return json.loads(file.read_text())
 
 
 @pytest.fixture(autouse=True)

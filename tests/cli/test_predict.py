@@ -1,4 +1,3 @@
-import json
 import shutil
 import weakref
 
@@ -8,15 +7,8 @@ import pytest
 from PIL import Image
 
 from fsaf import Predictor
-from fsaf.cli import main
-
-
-def fsaf(*words):
-    main([str(word) for word in words])
-
-
-def load(file):
-    return json.loads(file.read_text())
+from helpers import command as fsaf
+from helpers import load
 
 
 @pytest.fixture(autouse=True)

@@ -54,6 +54,8 @@ def test_running_out_of_gpu_memory_names_the_setting(on_scenes, monkeypatch, bat
     monkeypatch.setattr("fsaf.modeling.FSAF.compute_losses", exhausted)
     with pytest.raises(UserError, match=f"ran out of memory. Lower {cure}"):
         train(on_scenes | {"SOLVER.IMS_PER_BATCH": batch})
+    monkeypatch.undo()
+    assert train(on_scenes | {"SOLVER.IMS_PER_PASS": 1}).iter == 6  # in the same folder
 
 
 def test_a_run_leaves_its_files(on_scenes):

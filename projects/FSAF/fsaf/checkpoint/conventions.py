@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 from ..config import flatten, load_config, parse_config, set_key, setting
 from ..console import logger
 from ..errors import UserError
+from .hub import PREFIX
 from .reading import read_checkpoint
 from .stored import local_weights
 
@@ -41,14 +42,14 @@ def adopt_conventions(cfg: CfgNode, weights: str) -> dict[str, Any]:
 
     A backbone alone must fit the config as it is, and a key that the user typed stands.
     """
-    if not weights:
+    if not weights or weights.startswith(PREFIX):  # which serves backbones only
         return {}
     file = local_weights(weights)
     content = read_checkpoint(file)
     if f"{STEM}.weight" not in content["model"]:
         return content
     known = _known(content, weights)
-    wanted = known or _from_config_beside(file, content) or _from_stem(content["model"])
+    wanted = known or _from_stem(content["model"]) | _from_config_beside(file, content)
     stock = load_config("fsaf_R_50_FPN_1x")
     changes = {
         key: value
@@ -96,10 +97,15 @@ def _caffe(weights: dict[str, Any]) -> dict[str, Any]:
 
 def _from_config_beside(file: Path, content: dict[str, Any]) -> dict[str, Any]:
     """Detectron2's scripts leave config.yaml beside their checkpoints."""
-    try:
-        values = dict(flatten(yaml.safe_load(file.with_name("config.yaml").read_bytes())))
-    except (FileNotFoundError, yaml.YAMLError, AttributeError):
+    beside = file.with_name("config.yaml")
+    if not beside.is_file():
         return {}
+    try:
+        values = dict(flatten(yaml.safe_load(beside.read_bytes())))
+    except (yaml.YAMLError, AttributeError) as error:
+        raise UserError(f"{beside} is not a config in plain YAML. Mend or move it.") from error
+    if values.get("INPUT.FORMAT", "RGB") not in ("RGB", "BGR"):
+        raise UserError(f"{beside}: INPUT.FORMAT must be RGB or BGR.")
     has_our_head = "fsaf_head.cls_logits.weight" in content["model"]
     if has_our_head != (values.get("MODEL.META_ARCHITECTURE") == "FSAF"):
         return {}  # It is another model's.

@@ -35,12 +35,15 @@ def from_torchvision(weights: dict[str, Tensor], file: Path) -> dict[str, Any]:
         "__author__": "torchvision",
         "matching_heuristics": True,
     }
+    beside = file.with_name("config.json")
     try:
-        card = json.loads(file.with_name("config.json").read_bytes())
+        card = json.loads(beside.read_bytes())
         architecture, statistics = card["architecture"], card["pretrained_cfg"]
         mean, std = ([round(255 * x, 6) for x in statistics[key]] for key in ("mean", "std"))
-    except (FileNotFoundError, ValueError, KeyError, TypeError):  # None is there, or not timm's.
+    except (FileNotFoundError, KeyError):  # None is there, or it is not timm's.
         return content
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{beside} is not JSON as timm writes it. Mend or move it.") from error
     if not re.fullmatch(_PLAIN, architecture):
         raise UserError(
             f"{file} is timm's {architecture}, which Detectron2's ResNet cannot reproduce. Use a "

@@ -49,9 +49,8 @@ def resumable_checkpoint(run: Path, explain: bool = False) -> tuple[Path, dict[s
     Args:
         explain: say which files were passed over.
     """
-    named = (
-        (run / LAST).read_text(errors="replace").strip("\0 \r\n") if (run / LAST).exists() else ""
-    )
+    pointer = (run / LAST).read_text("utf-8-sig", "replace") if (run / LAST).exists() else ""
+    named = pointer.replace("\0", "").strip()  # A power cut can leave zeros.
     if named and (content := _if_whole(run / named)):
         return run / named, content
     files = [*numbered_checkpoints(run).values(), *run.glob(FINAL)]

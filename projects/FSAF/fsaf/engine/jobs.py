@@ -45,8 +45,8 @@ def _train(cfg: CfgNode, resume: bool) -> None:
         return
     folder = Path(cfg.OUTPUT_DIR)
     logger.info("")
-    if (folder / BEST).exists():
-        best = read_checkpoint(folder / BEST)
+    best = read_checkpoint(folder / BEST) if (folder / BEST).exists() else {}
+    if "AP" in best:
         logger.info(
             f"Best AP {best['AP']:.1f}, after step {best['iteration'] + 1}: {folder / BEST}"
         )

@@ -44,7 +44,6 @@ def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
     check_evaluation_settings(cfg)
     check_settings(cfg, _training_requirements(cfg))
     cfg = editable_copy(cfg)
-    adopt_conventions(cfg, _starting_weights(cfg))
     set_classes(cfg, class_names_of([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]))
     entries = [(entry, "train") for entry in cfg.DATASETS.TRAIN]
     entries += [(entry, "val") for entry in cfg.DATASETS.TEST]
@@ -52,6 +51,7 @@ def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
     records = training_records(cfg)
     shrink_input(cfg, records)
     fit_schedule(cfg, len(records), processes)
+    adopt_conventions(cfg, _starting_weights(cfg))
     cfg.EXPLICIT_KEYS = []
     return cfg
 

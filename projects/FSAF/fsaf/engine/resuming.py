@@ -10,7 +10,7 @@ from ..config import differences, parse_config, setting
 from ..console import logger
 from ..data.loader import TrainingBatches
 from ..errors import UserError, some_of
-from .state import restore_process_state
+from .state import process_state, restore_process_state
 
 # With another value of these, the saved step count or optimizer state would mean something else.
 KEYS_THAT_STAY = ("SOLVER.IMS_PER_BATCH", "SOLVER.OPTIMIZER")
@@ -19,12 +19,14 @@ _BOOKKEEPING = ("SEED", "OUTPUT_DIR", "MODEL.WEIGHTS", "MODEL.DEVICE", "SOLVER.R
 
 def state_of(trainer: Any) -> dict[str, Any]:
     iteration = min(trainer.iter, trainer.max_iter - 1)  # After the last step, `iter` is past it.
+    states = list(trainer.process_states)  # A user's hook may save at any step.
+    states[comm.get_rank() % len(states)] = process_state(trainer.model)
     return {
         "iteration": iteration,
         # where Detectron2's main branch has it
         "_trainer": {"iteration": iteration, "optimizer": trainer.optimizer.state_dict()},
         "seed": trainer.cfg.SEED,
-        "processes": trainer.process_states,
+        "processes": states,
     }
 
 

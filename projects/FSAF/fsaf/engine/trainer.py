@@ -189,11 +189,13 @@ class Trainer(DefaultTrainer):
     def run_step(self) -> None:
         start = time.perf_counter()
         inputs = self._trainer.next_batch()
-        self.storage.put_scalar("data_time", time.perf_counter() - start)
+        data_time = time.perf_counter() - start
         size = pass_size(len(inputs), self.cfg.SOLVER.IMS_PER_PASS)
         cure = f"Lower SOLVER.IMS_PER_PASS from {size} to {size // 2}: the batch stays the same."
         with explaining_lack_of_memory(cure if size > 1 else "Lower INPUT.MIN_SIZE_TRAIN."):
             self._losses.add(self._trainer(inputs), inputs)
+        # Only now: a first step that fails then leaves no log, and the folder can be used again.
+        self.storage.put_scalar("data_time", data_time)
 
     def after_step(self) -> None:
         if self.validation.is_due(self.iter + 1):  # If it fails, `save` cannot ask the others.

@@ -84,7 +84,7 @@ class Validation(HookBase):
         self._best_ap = -math.inf
         if comm.is_main_process() and (self._folder / BEST).exists():
             try:
-                self._best_ap = read_checkpoint(self._folder / BEST)["AP"]
+                self._best_ap = read_checkpoint(self._folder / BEST).get("AP", -math.inf)
             except UserError:
                 logger.warning(f"{BEST} is damaged, so the next validation replaces it.")
         done = self.trainer.start_iter
@@ -118,11 +118,10 @@ class Validation(HookBase):
             results = self.trainer._last_eval_results = self.trainer.test(self._cfg, model)
         if results:
             self._record(done, results, losses)
-        ap, threshold = comm.all_gather([headline(results, x) for x in ("AP", "F1_threshold")])[0]
+        ap, self.display_threshold = comm.all_gather((headline(results), _threshold(results)))[0]
         self._validated_after = done
         if not math.isnan(ap):
             self.history[done] = ap
-        self.display_threshold = None if math.isnan(threshold) else threshold
 
     def _record(self, done: int, results: Results, losses: dict[str, float]) -> None:
         scalars = flatten_results_dict(results | {"validation": losses})
@@ -131,14 +130,11 @@ class Validation(HookBase):
         logger.info(f"Validation after step {done}: {summary(results)}{loss}")
         write_results(results, self._folder)
         if (ap := headline(results)) >= self._best_ap:
-            self._best_ap, threshold = ap, headline(results, "F1_threshold")
+            self._best_ap = ap
             for file in (self._folder / "inference").rglob(ANALYSIS_FILE):
                 write_bytes(file.with_name(BEST_ANALYSIS_FILE), file.read_bytes())
             self.trainer.checkpointer.save_weights(
-                BEST,
-                iteration=done - 1,
-                AP=ap,
-                display_threshold=None if math.isnan(threshold) else threshold,
+                BEST, iteration=done - 1, AP=ap, display_threshold=_threshold(results)
             )
 
     def _stop_without_progress(self, done: int) -> None:
@@ -150,3 +146,8 @@ class Validation(HookBase):
                     "brought no better AP. To go on, --resume with a higher SOLVER.PATIENCE."
                 )
             self.trainer.max_iter = done
+
+
+def _threshold(results: Results) -> float | None:
+    """None where nothing was found, so that no threshold is better than another."""
+    return headline(results, "F1_threshold") if headline(results, "F1") > 0 else None

@@ -75,6 +75,8 @@ class Predictor:
         self.threshold = self.display_threshold if threshold == "display" else threshold
         if isinstance(self.threshold, str) or not FRACTION[0](self.threshold):
             raise UserError(f'A threshold is "display" or between 0 and 1, not {threshold!r}.')
+        if tile is not None and not (isinstance(tile, int) and tile > 0):
+            raise UserError(f"A tile's side is a whole number of pixels, not {tile!r}.")
         self.tile = tile
         # A weak piece in one tile may complete a strong one in the next.
         keys.SCORE_THRESH_TEST = min(self.threshold, keys.SCORE_THRESH_TEST if tile else 1)
