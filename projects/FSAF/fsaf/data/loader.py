@@ -1,36 +1,31 @@
 """Data loaders. A training batch depends on the seed and the step alone, so a run can resume."""
 
 import itertools
-import os
-import signal
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
     DatasetFromList,
     MapDataset,
     MetadataCatalog,
 )
-from detectron2.data.build import filter_images_with_only_crowd_annotations, trivial_batch_collator
+from detectron2.data.build import filter_images_with_only_crowd_annotations
 from detectron2.data.samplers import (
     GroupedBatchSampler,
     InferenceSampler,
     RepeatFactorTrainingSampler,
     TrainingSampler,
 )
-from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
 from ..errors import UserError
 from .batching import equal_batches
 from .catalog import Record, records_of, registered_name
 from .mapper import Mapper
+from .workers import Loader, ready_to_send
 
 SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
 Draw = tuple[int, tuple[int, ...]]  # a picture's index, and the seed of its augmentation
@@ -69,23 +64,7 @@ class _Augmented(Dataset[Record]):
     def __getitem__(self, draw: Draw) -> Record:
         index, seed = draw
         np.random.seed(seed)  # Detectron2's augmentations draw from NumPy's global generator.
-        entry = self._mapper(self._records[index])
-        return entry | {"instances": _ByValue(entry["instances"])} if get_worker_info() else entry
-
-
-class _ByValue:
-    """Arrives as the `Instances` that it holds. Sharing a tensor costs more than a few boxes."""
-
-    def __init__(self, instances: Instances) -> None:
-        self._instances = instances
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        x = self._instances
-        return _as_instances, (x.image_size, x.gt_boxes.tensor.numpy(), x.gt_classes.numpy())
-
-
-def _as_instances(size: tuple[int, int], boxes: np.ndarray, classes: np.ndarray) -> Instances:
-    return Instances(size, gt_boxes=Boxes(torch.tensor(boxes)), gt_classes=torch.tensor(classes))
+        return ready_to_send(self._mapper(self._records[index]))
 
 
 def training_records(cfg: CfgNode) -> list[Record]:
@@ -106,7 +85,7 @@ def test_records(cfg: CfgNode, entry: str) -> list[Record]:
 def build_train_loader(cfg: CfgNode) -> DataLoader[Record]:
     records = training_records(cfg)
     pictures = _Augmented(records, Mapper(cfg, training=True))
-    return _loader(cfg, pictures, TrainingBatches(cfg, records))
+    return Loader(cfg, pictures, TrainingBatches(cfg, records))
 
 
 def build_test_loader(cfg: CfgNode, entry: str) -> DataLoader[Record]:
@@ -116,36 +95,7 @@ def build_test_loader(cfg: CfgNode, entry: str) -> DataLoader[Record]:
     # Where a record states no size, one too large to share a batch stands in.
     sizes = [mapper.test_size(records[index]) or (2**16, 2**16) for index in share]
     batches = [[share[n] for n in batch] for batch in equal_batches(sizes, 32, cfg.MODEL.DEVICE)]
-    return _loader(cfg, MapDataset(DatasetFromList(records, copy=False), mapper), batches)
-
-
-def _loader(cfg: CfgNode, pictures: Dataset[Record], batches: Iterable[Any]) -> DataLoader[Record]:
-    return DataLoader(
-        pictures,
-        batch_sampler=batches,
-        num_workers=cfg.DATALOADER.NUM_WORKERS,
-        collate_fn=trivial_batch_collator,
-        pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",
-        worker_init_fn=_leave_signals_to_parent,
-        generator=torch.Generator(),  # or starting a loader would draw from training's
-    )
-
-
-def _leave_signals_to_parent(worker: int) -> None:
-    """Terminals and schedulers signal every process of a job, but its last step needs the workers.
-
-    The parent's own SIGTERM still counts: that is how it ends a worker.
-    """
-
-    def wait_for_parent() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):  # macOS has none
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=wait_for_parent, daemon=True).start()
+    return Loader(cfg, MapDataset(DatasetFromList(records, copy=False), mapper), batches)
 
 
 def _records(cfg: CfgNode, entry: str, split: str) -> list[Record]:
