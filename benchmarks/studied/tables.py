@@ -10,7 +10,7 @@ import numpy as np
 from fsaf.report.curves import read_log, series
 
 FIGURES = ("AP", "AP50", "APs", "APm", "APl", "APthin")
-PARTS = 4  # of a run
+PARTS = 5  # of a run
 
 
 def accuracy(rows: dict[str, list[Path]]) -> Iterator[str]:
@@ -25,9 +25,7 @@ def accuracy(rows: dict[str, list[Path]]) -> Iterator[str]:
 
 
 def levels(rows: dict[str, list[Path]]) -> Iterator[str]:
-    yield from _heading(
-        ["Model", "Share of objects, %", *(f"Quarter {n + 1}" for n in range(PARTS))]
-    )
+    yield from _heading(["Model", "Share of objects, %", *(f"Fifth {n + 1}" for n in range(PARTS))])
     for row, folders in rows.items():
         by_seed = [_level_figures(folder) for folder in folders]
         for index, name in enumerate(by_seed[0]):

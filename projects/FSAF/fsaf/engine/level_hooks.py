@@ -20,8 +20,8 @@ from ..report import LEVELS_FILE
 from .hooks import WRITE_PERIOD
 from .state import leaving_training_alone
 
-# The sample is sized so that looking at it costs about a hundredth of the run.
-LOOKS_PER_TRAINING_PICTURE = 0.025
+# Pictures looked at, in all: one for each hundred trained on, or in a short run one for each forty.
+USEFUL_BUDGET = 48
 MOST_LOOKS, MOST_PICTURES = 40, 64
 
 
@@ -54,9 +54,8 @@ class LevelTracker(HookBase):
         self._cfg, self._model = cfg, model
         self._file = Path(cfg.OUTPUT_DIR, LEVELS_FILE)
         steps = cfg.SOLVER.MAX_ITER
-        budget = (
-            LOOKS_PER_TRAINING_PICTURE * steps * cfg.SOLVER.IMS_PER_BATCH / comm.get_world_size()
-        )
+        trained_on = steps * cfg.SOLVER.IMS_PER_BATCH / comm.get_world_size()
+        budget = np.clip(USEFUL_BUDGET, trained_on / 100, trained_on / 40)
         looks = int(np.clip(math.sqrt(budget), 4, MOST_LOOKS))
         pictures = int(np.clip(budget / looks, 2, MOST_PICTURES))
         self._steps = {round(steps * (look / (looks - 1))) for look in range(looks)}

@@ -25,13 +25,13 @@ from .step import pass_size
 
 
 class ValidationLoss:
-    """The training losses on a fixed fifth of the validation pictures: 8 at least, 64 at most."""
+    """The training losses on a fixed tenth of the validation pictures: 8 at least, 64 at most."""
 
     def __init__(self, cfg: CfgNode) -> None:
         records = [r for entry in cfg.DATASETS.TEST[:1] for r in test_records(cfg, entry)]
         if not any(record.get("annotations") for record in records):
             records = []
-        count = min(len(records), np.clip(len(records) // 5, 8, 64))
+        count = min(len(records), np.clip(len(records) // 10, 8, 64))
         sample = [records[int(n)] for n in np.linspace(0, len(records) - 1, count)]
         sample.sort(key=lambda record: record.get("width", 1) / record.get("height", 1))
         processes = comm.get_world_size()
