@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 
 import fsaf
 from fsaf.checkpoint.reading import read_file
-from fsaf.config import load_config, shipped_configs
+from fsaf.config import as_overrides, load_config, shipped_configs
 from fsaf.data import test_records, training_records
 from fsaf.engine.plan import plan_training
 from fsaf.evaluation import write_results
@@ -53,7 +53,7 @@ class Runs:
         folder = self.folder(row, seed)
         # With one validation, results.json is of the last weights and marks a run as finished.
         settings = self.settings | {"SEED": seed, "OUTPUT_DIR": folder, "TEST.EVAL_PERIOD": 0}
-        overrides = [str(item) for pair in settings.items() for item in pair]
+        overrides = [str(item) for item in as_overrides(settings)]
         if row in CONFIGS:
             script, config = HERE.parents[1] / "train_net.py", shipped_configs()[CONFIGS[row]]
             options = ["--config-file", config, "--resume", "--num-gpus", self.gpus]

@@ -12,7 +12,7 @@ from detectron2.structures import Boxes, Instances
 import fsaf.modeling  # noqa: F401  (registers the META_ARCH)
 from fsaf.checkpoint import Checkpointer
 from fsaf.checkpoint.stored import write_checkpoint
-from fsaf.config import load_config
+from fsaf.config import as_overrides, load_config
 from fsaf.console import start_logging
 from fsaf.data.mapper import Mapper
 
@@ -44,7 +44,7 @@ def config(contender: str, workload: Workload) -> CfgNode:
     for part in ("TRAIN", "TEST"):
         settings[f"INPUT.MIN_SIZE_{part}"] = min(workload.height, workload.width)
         settings[f"INPUT.MAX_SIZE_{part}"] = max(workload.height, workload.width)
-    return load_config("fsaf_R_50_FPN_1x", [item for pair in settings.items() for item in pair])
+    return load_config("fsaf_R_50_FPN_1x", as_overrides(settings))
 
 
 def untrained(cfg: CfgNode) -> Any:

@@ -141,6 +141,11 @@ def as_settings(overrides: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(overrides[::2], overrides[1::2], strict=True))
 
 
+def as_overrides(settings: Mapping[str, Any]) -> list[Any]:
+    """A dict as KEY VALUE KEY VALUE ..."""
+    return [item for pair in settings.items() for item in pair]
+
+
 def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
     settings = as_settings(overrides)
     # A run ends at the earlier of these two, so whichever is asked for lifts the other.

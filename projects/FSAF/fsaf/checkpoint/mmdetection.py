@@ -9,7 +9,7 @@ from typing import Any
 from detectron2.modeling import build_model
 from torch import Tensor
 
-from ..config import apply_overrides, load_config
+from ..config import apply_overrides, as_overrides, load_config
 from ..console import logger
 from ..errors import UserError, some_of
 from .fine_tuning import coco_class_names
@@ -47,7 +47,7 @@ def convert_mmdetection(source: Path, target: Path, overrides: Sequence[Any] = (
         )
     weights, text = _renamed(theirs), meta.get("cfg") or meta.get("config") or ""
     settings = CONVENTIONS | _architecture(weights) | _settings_in(text)
-    cfg = load_config("fsaf_anchor_free_R_50_FPN_1x", [x for y in settings.items() for x in y])
+    cfg = load_config("fsaf_anchor_free_R_50_FPN_1x", as_overrides(settings))
     cfg.MODEL.FSAF.CLASS_NAMES = _class_names(meta, cfg.MODEL.RETINANET.NUM_CLASSES)
     apply_overrides(cfg, [*overrides, "MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", str(source)])
     cfg.EXPLICIT_KEYS = []

@@ -11,7 +11,7 @@ from detectron2.structures import Instances
 
 from ..acceleration import fix_weights, network_dtype, reuse_freed_memory
 from ..checkpoint import Checkpointer, find_checkpoint, read_checkpoint, stored_config
-from ..config import FRACTION, apply_overrides, editable_copy
+from ..config import FRACTION, apply_overrides, as_overrides, editable_copy
 from ..data import read_picture
 from ..data.catalog import Record
 from ..data.mapper import Mapper
@@ -66,7 +66,7 @@ class Predictor:
     ) -> None:
         content = read_checkpoint(file := find_checkpoint(model))
         self.cfg = cfg = stored_config(file, content)
-        apply_overrides(cfg, [item for pair in (settings or {}).items() for item in pair])
+        apply_overrides(cfg, as_overrides(settings or {}))
         self.class_names: list[str] = list(cfg.MODEL.FSAF.CLASS_NAMES)
         stored, keys = content.get("display_threshold"), cfg.MODEL.RETINANET
         self.display_threshold: float = UNVALIDATED_THRESHOLD if stored is None else stored
