@@ -20,7 +20,7 @@ from .formats import read_any
 from .records import SPLITS, Problem, Split
 from .scan import Stamp, scan, stamp
 
-LABEL_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names")
+LABEL_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".data")
 
 
 @dataclass

@@ -121,6 +121,19 @@ def swap_folder(path: Path, old: str, new: str) -> Path:
     return path
 
 
+def one_meant(listed: PurePosixPath, namesakes: list[Path], listing: Path) -> Path:
+    """Of files that all have the name of a listed path, the one whose folders agree most."""
+    for depth in range(2, len(listed.parts) + 1):
+        alike = [x for x in namesakes if x.parts[-depth:-1] == listed.parts[-depth:-1]]
+        namesakes = alike or namesakes
+    if len(namesakes) > 1:
+        raise UserError(
+            f"{listing} lists {listed}, which could be {namesakes[0]} or {namesakes[1]}. "
+            "List it with its folder."
+        )
+    return namesakes[0]
+
+
 def plain(name: str) -> str:
     """A file's name as Windows and macOS compare it."""
     return unicodedata.normalize("NFC", name).casefold()

@@ -93,6 +93,19 @@ def bounds(xs: list[float], ys: list[float]) -> tuple[float, float, float, float
     return min(xs), min(ys), max(xs), max(ys)
 
 
+def turned(
+    box: tuple[float, float, float, float], degrees: float
+) -> tuple[float, float, float, float]:
+    """The bounds of a box that is rotated about its centre, as CVAT stores one."""
+    if not degrees:
+        return box
+    x0, y0, x1, y1 = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    dx, dy = (cos * (x1 - x0) + sin * (y1 - y0)) / 2, (sin * (x1 - x0) + cos * (y1 - y0)) / 2
+    x, y = (x0 + x1) / 2, (y0 + y1) / 2
+    return x - dx, y - dy, x + dx, y + dy
+
+
 def name_classes(splits: dict[str, Split]) -> dict[str, Split]:
     """For a format that lists no classes: those that occur, in alphabetical order."""
     pictures = (picture for split in splits.values() for picture in split.pictures)

@@ -13,7 +13,7 @@ from pycocotools import mask
 
 from ...errors import UserError
 from ..folder import Folder, listed_path, plain, read_text
-from ..records import Annotation, Picture, Split, bounds, class_name, flag, number
+from ..records import Annotation, Picture, Problem, Split, bounds, class_name, flag, number, turned
 from .labelme import is_labelme
 
 NAME = "COCO JSON"
@@ -28,6 +28,7 @@ class _Entry(msgspec.Struct, gc=False):
     iscrowd: Any = 0
     difficult: Any = 0
     area: Any = None
+    attributes: Any = None
     segmentation: msgspec.Raw = msgspec.Raw(b"null")  # most of COCO's bytes, and seldom needed
 
 
@@ -112,7 +113,13 @@ def read_file(file: Path) -> Split:
         crowd = flag(entry.iscrowd) if entry.iscrowd else False
         difficult = flag(entry.difficult) if entry.difficult else False
         area = entry.area if type(entry.area) is float else number(entry.area or 0)
-        picture.annotations.append(Annotation(label, _box(entry), place, crowd, difficult, area))
+        box = _box(entry)
+        if isinstance(entry.attributes, dict) and "occluded" in entry.attributes:  # CVAT's
+            box = turned(box, number(entry.attributes.get("rotation") or 0))
+            if crowd:
+                crowd, why = False, "took a mask as one object, though CVAT marks each as a crowd"
+                split.problems.append(Problem("repaired", why, source, f"annotation {place}"))
+        picture.annotations.append(Annotation(label, box, place, crowd, difficult, area))
 
     each("categories", add_category)
     each("images", add_picture)

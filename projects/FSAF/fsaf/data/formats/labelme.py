@@ -11,6 +11,7 @@ from ..records import Annotation, Picture, Problem, Split, bounds, class_name, n
 from .per_picture import read_each
 
 NAME = "labelme JSON"
+NO_CLASSES = ("__ignore__", "_background_")  # labelme reserves them
 LEAST_POINTS = {"rectangle": 2, "mask": 2, "circle": 2, "polygon": 3, "oriented_rectangle": 4}
 
 
@@ -40,8 +41,9 @@ def _read_picture(folder: Folder, file: Path, split: Split) -> Picture:
     for place, shape in enumerate(content["shapes"], 1):
         with split.reading(file, f"shape {place}"):
             kind, label = shape.get("shape_type") or "polygon", class_name(shape["label"])
-            if kind not in LEAST_POINTS:
-                why = "left out a shape that has no area"
+            if kind not in LEAST_POINTS or label in NO_CLASSES:
+                why = f"is {label}" if label in NO_CLASSES else "has no area"
+                why = f"left out a shape that {why}"
                 split.problems.append(
                     Problem("repaired", why, str(file), f"shape {place}, a {kind}")
                 )

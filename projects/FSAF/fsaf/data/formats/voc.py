@@ -1,14 +1,15 @@
 """Pascal VOC XML: the classic layout with ImageSets, or labelImg's files beside the pictures."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from defusedxml import ElementTree
 
 from ...errors import UserError
-from ..folder import SPLIT_WORDS, Folder, listed_path, plain, read_lines, read_text
-from ..records import Annotation, Picture, Problem, Split, class_name, flag, number
+from ..folder import SPLIT_WORDS, Folder, listed_path, one_meant, plain, read_lines, read_text
+from ..records import Annotation, Picture, Problem, Split, class_name, flag, number, turned
 from .per_picture import read_each
 
 NAME = "Pascal VOC XML"
@@ -55,12 +56,15 @@ def read_image_set(file: Path) -> Split:
 
 
 def _members(image_set: Path, files: list[Path]) -> list[Path]:
-    by_stem = {plain(file.stem): file for file in files} | {file.stem: file for file in files}
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[plain(file.stem)].append(file)
     members = []
     for name in map(listed_path, read_lines(image_set)):
-        keys = (name.name, plain(name.name), plain(name.stem))
+        namesakes = by_stem[plain(name.name)] or by_stem[plain(name.stem)]
+        namesakes = [file for file in namesakes if file.stem == name.name] or namesakes
         absent = (files[0] if files else image_set).with_name(f"{name.name}.xml")
-        members.append(next((by_stem[key] for key in keys if key in by_stem), absent))
+        members.append(one_meant(name, namesakes, image_set) if namesakes else absent)
     return list(dict.fromkeys(members))
 
 
@@ -81,9 +85,9 @@ def _read_picture(folder: Folder, file: Path, split: Split) -> Picture:
                 raise KeyError(absent[0])
             x0, y0, x1, y1 = map(number, sides.values())
             label, difficult = class_name(_text(entry, "name")), flag(_text(entry, "difficult"))
-            picture.annotations.append(
-                Annotation(label, (x0, y0, x1, y1), place, difficult=difficult)
-            )
+            degrees = _text(entry, "attributes/attribute[name='rotation']/value")  # CVAT's
+            box = turned((x0, y0, x1, y1), number(degrees or 0))
+            picture.annotations.append(Annotation(label, box, place, difficult=difficult))
     return picture
 
 

@@ -72,7 +72,8 @@ def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
 
 
 def _labels_folder(pictures_folder: Path) -> Path:
-    return swap_folder(pictures_folder, "images", "labels")
+    usual = swap_folder(pictures_folder, "images", "labels")
+    return usual if usual != pictures_folder else swap_folder(usual, "jpegimages", "labels")
 
 
 def _read_rows(file: Path, names: Names, split: Split) -> list[Annotation]:

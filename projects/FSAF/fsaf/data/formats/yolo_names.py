@@ -1,13 +1,14 @@
-"""What a YOLO data set's data.yaml or classes.txt says: the classes, and perhaps the splits."""
+"""What a YOLO data set says beside its labels: the classes, and perhaps the splits."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from ...errors import UserError
-from ..folder import SPLIT_WORDS, Folder, listed_path, plain, read_lines, read_text
+from ..folder import SPLIT_WORDS, Folder, listed_path, one_meant, plain, read_lines, read_text
 from ..records import class_name
 
 
@@ -16,6 +17,7 @@ class Names(NamedTuple):
     classes: list[str]
     splits: dict[str, list[str]]  # folders, or files that list pictures
     has_key_points: bool = False
+    path: str = ""  # to which those are relative
 
 
 def names_classes(file: Path) -> bool:
@@ -46,7 +48,7 @@ def names_for(labels_folder: Path, root: Path, given: Path | None) -> Names:
 
 def _read(file: Path) -> Names:
     if file.suffix.lower() not in (".yaml", ".yml"):
-        return Names(file, [class_name(line) for line in read_lines(file)], {})
+        return Names(file, [class_name(line) for line in read_lines(file)], _darknet_splits(file))
     try:
         # This loader builds only text, lists and maps: it runs nothing, and "no" stays "no".
         text = read_text(file).replace("\t", "  ").replace("\N{NO-BREAK SPACE}", " ")
@@ -62,9 +64,17 @@ def _read(file: Path) -> Names:
         if float(content.get("nc") or len(names)) != len(names):
             raise ValueError(f"nc is {content['nc']}, but it has {len(names)} names")
         splits = {SPLIT_WORDS[k]: _texts(v) for k, v in content.items() if k in SPLIT_WORDS and v}
-        return Names(file, [*map(class_name, _texts(names))], splits, "kpt_shape" in content)
+        classes, path = [*map(class_name, _texts(names))], _texts(content.get("path", ""))[0]
+        return Names(file, classes, splits, "kpt_shape" in content, path)
     except (yaml.YAMLError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise UserError(f"Mend {file}: {' '.join(str(error).split())}") from error
+
+
+def _darknet_splits(names: Path) -> dict[str, list[str]]:
+    """The lists of pictures in obj.data, beside obj.names."""
+    file = names.with_suffix(".data")
+    settings = [line.partition("=") for line in read_lines(file)] if file.is_file() else []
+    return {SPLIT_WORDS[k.strip()]: [v] for k, _, v in settings if k.strip() in SPLIT_WORDS}
 
 
 def _texts(value: Any) -> list[str]:
@@ -78,11 +88,10 @@ def pictures_by_split(folder: Folder, pictures: list[Path], names: Names) -> dic
     """As data.yaml has them, where its paths lead somewhere; else as the folders' names do."""
     stated = {}
     if names.file.is_relative_to(folder.root):  # Otherwise the folder is one split.
+        base = _find(names.path, names.file.parent) or names.file.parent
         for split, entries in names.splits.items():
-            places = filter(None, (_find(entry, names.file.parent) for entry in entries))
-            if members := [
-                x for place in places for x in _members(place, folder, names.file.parent)
-            ]:
+            places = (_find(x, base) or _find(x, names.file.parent) for x in entries)
+            if members := [x for place in places if place for x in _members(place, folder, base)]:
                 stated[split] = members
     taken = {picture for members in stated.values() for picture in members}
     rest = [
@@ -106,6 +115,12 @@ def _find(entry: str, base: Path) -> Path | None:
 def _members(place: Path, folder: Folder, base: Path) -> list[Path]:
     if place.is_dir():
         return [picture for picture in folder.pictures if picture.is_relative_to(place)]
-    by_name = {plain(picture.name): picture for picture in folder.pictures}
-    lines = read_lines(place)
-    return [_find(x, base) or by_name.get(plain(listed_path(x).name), base / x) for x in lines]
+    by_name = defaultdict(list)
+    for picture in folder.pictures:
+        by_name[plain(picture.name)].append(picture)
+
+    def by_its_name(line: str) -> Path:
+        namesakes = by_name[plain(listed_path(line).name)]
+        return one_meant(listed_path(line), namesakes, place) if namesakes else base / line
+
+    return [_find(line, base) or by_its_name(line) for line in read_lines(place)]
