@@ -26,4 +26,5 @@ dependencies:
       - timm # the tests compare backbones with its own
       - ruff
       - mypy
+      - import-linter
       - types-PyYAML

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pages import hardware, replace_table
 from studied import tables
-from studied.plans import RECIPES, STUDIES
+from studied.plans import FOR_PLUS, RECIPES, ROWS, STUDIES, rows_for_rules
 from studied.runs import Runs
 
 from fsaf.config import as_settings, default_device
@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores")
     parser.add_argument("--num-gpus", type=int, default=1, help="for our rows; a peer takes one")
     parser.add_argument("--mmdetection", default="", metavar="PYTHON", help="a Python that has it")
+    parser.add_argument("--rules", type=Path, metavar="FILE.py", help="adds a row for each rule")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY VALUE")
     parser.add_argument("--output", metavar="DIR", help="default: under runs/studies/")
     parser.add_argument("--write", action="store_true", help="replace the table in the docs")
@@ -39,16 +40,20 @@ def main() -> None:
         settings |= {"DATASETS.TRAIN": str(data), "DATASETS.TEST": str(data)}
     root = Path(args.output or f"runs/studies/{data.name}-{args.recipe}").absolute()
     threads = max(1, (os.cpu_count() or 1) // args.jobs)
-    runs = Runs(root, settings, threads, args.num_gpus, args.mmdetection)
+    for_plus = FOR_PLUS[args.recipe] | as_settings(args.set)
+    runs = Runs(root, settings, for_plus, threads, args.num_gpus, args.mmdetection)
     runs.claim()
 
-    rows = [row for row in STUDIES[args.study] if args.mmdetection or "MMDetection" not in row]
-    left = [(row, n) for n in range(args.seeds) for row in rows if not runs.is_done(row, n)]
+    rows = {name: ROWS[name] for name in STUDIES[args.study]}
+    rows = {k: row for k, row in rows.items() if args.mmdetection or row.peer != "mmdetection"}
+    rows |= rows_for_rules(args.rules) if args.rules else {}
+    seeds = range(args.seeds)
+    left = [(row, seed) for seed in seeds for row in rows.values() if not runs.is_done(row, seed)]
     with ThreadPoolExecutor(args.jobs) as pool:
         for done, _ in enumerate(pool.map(lambda run: runs.train(*run), left)):
             print(f"{done + 1} of {len(left)}: {runs.folder(*left[done])}", flush=True)
 
-    folders = {row: [runs.folder(row, seed) for seed in range(args.seeds)] for row in rows}
+    folders = {name: [runs.folder(row, seed) for seed in seeds] for name, row in rows.items()}
     device = settings.get("MODEL.DEVICE", default_device())
     lines = [
         f"{data.name}, the {args.recipe} recipe{f' with {args.set}' * bool(args.set)}, seeds 0 to "

@@ -13,7 +13,9 @@ import torch
 from fsaf.cli import main
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["fsaf.cli.commands", "torch._dynamo", "torch.utils.tensorboard"])
+_SERVER.set_forkserver_preload(
+    ["fsaf.cli.commands.train", "torch._dynamo", "torch.utils.tensorboard"]
+)
 
 
 def _run(words, log, largest_file):

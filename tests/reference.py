@@ -48,6 +48,7 @@ class Reference:
     cls_loss: str = "focal"
     box_loss: str = "iou"
     box_loss_weight: float = 1.0
+    box_bins: int = 0
     centerness: bool = False  # its logit is the sum of the cell's offsets
 
     def cells(self, level):
@@ -76,11 +77,27 @@ class Reference:
 
     def predicted_box(self, offsets, level, i, j):
         s = self.strides[level]
-        left, top, right, bottom = (
-            max(o, 1e-4) * self.offset_normalizer * s for o in offsets[level][i][j]
-        )
+        sides = offsets[level][i][j]
+        if self.box_bins:
+            sides = [sum(n * p for n, p in enumerate(x)) for x in self.distributions(sides)]
+        left, top, right, bottom = (max(o, 1e-4) * self.offset_normalizer * s for o in sides)
         cx, cy = (j + 0.5) * s, (i + 0.5) * s
         return cx - left, cy - top, cx + right, cy + bottom
+
+    def distributions(self, outputs):
+        weights = [math.exp(x) for x in outputs]
+        sides = [weights[n : n + self.box_bins] for n in range(0, len(weights), self.box_bins)]
+        return [[x / sum(side) for x in side] for side in sides]
+
+    def distribution_loss(self, box, offsets, level, i, j):
+        s, total = self.strides[level], 0
+        x, y = (j + 0.5) * s, (i + 0.5) * s
+        distances = x - box[0], y - box[1], box[2] - x, box[3] - y
+        for distance, p in zip(distances, self.distributions(offsets[level][i][j]), strict=True):
+            t = min(max(distance / s / self.offset_normalizer, 0), self.box_bins - 1)
+            low = min(math.floor(t), self.box_bins - 2)
+            total -= (low + 1 - t) * math.log(p[low]) + (t - low) * math.log(p[low + 1])
+        return 0.25 * total / 4
 
     def focal(self, logit, positive):
         p = sigmoid(logit) if positive else sigmoid(-logit)
@@ -157,6 +174,8 @@ class Reference:
                     predicted = self.predicted_box(offsets, level, i, j)
                     if box:
                         box_sum += self.regression(predicted, box)
+                        if self.box_bins:
+                            box_sum += self.distribution_loss(box, offsets, level, i, j)
                         centerness_sum += self.centerness_loss(box, offsets, level, i, j)
                     for k, logit in enumerate(logits[level][i][j]):
                         if (level, i, j, k) in ignored:

@@ -1,9 +1,10 @@
-"""MMDetection's FSAF under its own runner, pipeline and loss: python THIS_FILE FOLDER.
+"""MMDetection under its own runner, pipeline and loss: python THIS_FILE fsaf|gfl FOLDER.
 
 FOLDER holds the planned config, the backbone and the data lists, and gets detections.pth.
 """
 
 import json
+import re
 import runpy
 import statistics
 import sys
@@ -23,8 +24,8 @@ from mmengine.runner import Runner
 MUON = Path(__file__).parents[2] / "projects/FSAF/fsaf/engine/muon.py"  # It needs only PyTorch.
 
 
-def build_model(ours: Any, folder: Path) -> Any:
-    stock = Path(mmdet.__file__).parent / ".mim/configs/fsaf/fsaf_r50_fpn_1x_coco.py"
+def build_model(detector: str, ours: Any, folder: Path) -> Any:
+    stock = Path(mmdet.__file__).parent / f".mim/configs/{detector}/{detector}_r50_fpn_1x_coco.py"
     model, width = Config.fromfile(stock).model, ours.FPN.OUT_CHANNELS
     model.backbone.update(depth=ours.RESNETS.DEPTH, frozen_stages=ours.BACKBONE.FREEZE_AT - 1)
     model.backbone.init_cfg.checkpoint = str(folder / "backbone.pth")
@@ -42,7 +43,7 @@ def build_optimizer(solver: Any, model: Any) -> OptimWrapper:
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
         backbone, is_norm = name.startswith("backbone."), ".gn." in name or ".bn" in name
-        hidden = parameter.dim() == 4 and ".retina_" not in name and not backbone
+        hidden = parameter.dim() == 4 and not (backbone or re.search(r"\.(retina|gfl)_", name))
         rate = solver.BASE_LR * (solver.BACKBONE_LR_FACTOR if backbone else 1)
         groups[rate, solver.WEIGHT_DECAY * (not is_norm), hidden].append(parameter)
     listed = [
@@ -88,11 +89,11 @@ def loader(ours: Any, file: Path, training: bool) -> dict[str, Any]:
     }
 
 
-def main(folder: Path) -> None:
+def main(detector: str, folder: Path) -> None:
     register_all_modules()
     ours = Config(yaml.safe_load((folder / "config.yaml").read_text()))
     torch.manual_seed(ours.SEED)
-    model = build_model(ours.MODEL, folder)
+    model = build_model(detector, ours.MODEL, folder)
     Runner(
         model,
         str(folder),
@@ -119,4 +120,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]))

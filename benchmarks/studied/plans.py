@@ -1,21 +1,50 @@
 """The studies' rows, and the recipes that put them all on one network, input and schedule."""
 
-from typing import Any
+import hashlib
+import runpy
+from pathlib import Path
+from typing import Any, NamedTuple
 
-# Each row's shipped config. A peer trains on the data, input and schedule of RetinaNet's.
-PEERS = {"Detectron2's RetinaNet": "detectron2_retinanet", "MMDetection's FSAF": "mmdetection_fsaf"}
-CONFIGS = {
-    "RetinaNet": "retinanet_R_50_FPN_1x",
-    "Anchor-free, heuristic": "fsaf_anchor_free_heuristic_R_50_FPN_1x",
-    "Anchor-free, online": "fsaf_anchor_free_R_50_FPN_1x",
-    "Both branches, heuristic": "fsaf_heuristic_R_50_FPN_1x",
-    "Both branches, online": "fsaf_R_50_FPN_1x",
-    "Anchor-free with centre-ness": "fsaf_anchor_free_centerness_R_50_FPN_1x",
-    "FCOS": "fcos_R_50_FPN_1x",
-    "FCOS without centre-ness": "fcos_no_centerness_R_50_FPN_1x",
+import fsaf
+
+
+class Row(NamedTuple):
+    """A model to train. A peer takes its data, input and schedule from the config."""
+
+    folder: str
+    config: str
+    settings: tuple[Any, ...] = ()  # KEY VALUE ..., over the recipe's
+    peer: str = ""
+    rules: Path | None = None  # the file that registers its selection rule
+
+
+def _shipped(config: str) -> Row:
+    return Row(config, config)
+
+
+RETINANET, ANCHOR_FREE = "retinanet_R_50_FPN_1x", "fsaf_anchor_free_R_50_FPN_1x"
+PLUS = "fsaf_plus_R_50_FPN_1x"
+ROWS = {
+    "RetinaNet": _shipped(RETINANET),
+    "Anchor-free, heuristic": _shipped("fsaf_anchor_free_heuristic_R_50_FPN_1x"),
+    "Anchor-free, online": _shipped(ANCHOR_FREE),
+    "Both branches, heuristic": _shipped("fsaf_heuristic_R_50_FPN_1x"),
+    "Both branches, online": _shipped("fsaf_R_50_FPN_1x"),
+    "Detectron2's RetinaNet": Row("detectron2_retinanet", RETINANET, peer="detectron2"),
+    "MMDetection's FSAF": Row("mmdetection_fsaf", RETINANET, peer="mmdetection"),
+    "MMDetection's GFL": Row("mmdetection_gfl", RETINANET, peer="mmdetection"),
+    "FCOS without centre-ness": _shipped("fcos_no_centerness_R_50_FPN_1x"),
+    "FCOS": _shipped("fcos_R_50_FPN_1x"),
+    "Anchor-free with centre-ness": _shipped("fsaf_anchor_free_centerness_R_50_FPN_1x"),
+    "FSAF+": _shipped(PLUS),
+    "FSAF+ without bins": Row(
+        "plus_without_bins",
+        PLUS,
+        ("MODEL.FSAF.BOX_BINS", 0, "MODEL.FSAF.OFFSET_NORMALIZER", 2, "MODEL.FSAF.BOX_BIAS", 1),
+    ),
 }
 STUDIES = {
-    "ablation": [*list(CONFIGS)[:5], *PEERS],
+    "ablation": list(ROWS)[:7],
     "centerness": [
         "FCOS without centre-ness",
         "FCOS",
@@ -23,7 +52,25 @@ STUDIES = {
         "Anchor-free with centre-ness",
     ],
     "levels": ["Anchor-free, online", "Both branches, online"],
+    "plus": ["MMDetection's FSAF", "MMDetection's GFL", "FSAF+ without bins", "FSAF+"],
 }
+
+
+def rows_for_rules(file: Path) -> dict[str, Row]:
+    """An anchor-free row for each selection rule that a Python file registers."""
+    known = dict(fsaf.SELECTION_REGISTRY)
+    runpy.run_path(str(file))
+    names = [name for name, _ in fsaf.SELECTION_REGISTRY if name not in known]
+    if not names:
+        raise fsaf.UserError(f"{file} registers no rule. See examples/selection_rule.py.")
+    version = hashlib.sha256(file.read_bytes()).hexdigest()[:8]  # An edited rule trains anew.
+    return {
+        f"Anchor-free, {name}": Row(
+            f"{name}-{version}", ANCHOR_FREE, ("MODEL.FSAF.SELECTION", name), rules=file.absolute()
+        )
+        for name in names
+    }
+
 
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},  # for COCO
@@ -62,5 +109,23 @@ RECIPES: dict[str, dict[str, Any]] = {
         "SOLVER.IMS_PER_PASS": 0,
         "SOLVER.EPOCHS": 4,
         "SOLVER.CHECKPOINT_PERIOD": 100,
+    },
+}
+
+
+# FSAF+ keeps its own augmentation and optimizer, within a recipe's network, epochs and pixels.
+FOR_PLUS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "resnet50": {
+        "INPUT.MIN_SIZE_TRAIN": [384, 448, 512, 576, 640],
+        "INPUT.MAX_SIZE_TRAIN": 864,
+        "INPUT.WINDOW": 544,  # the area of 480×640
+        "SOLVER.BASE_LR": 0.002,
+    },
+    "slim": {
+        "INPUT.CROP.ENABLED": False,
+        "INPUT.MIN_SIZE_TRAIN": [264, 304, 352, 400, 456],
+        "INPUT.MAX_SIZE_TRAIN": 672,
+        "INPUT.WINDOW": 256,
     },
 }

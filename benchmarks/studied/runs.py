@@ -16,13 +16,13 @@ from huggingface_hub import hf_hub_download
 
 import fsaf
 from fsaf.checkpoint.reading import read_file
-from fsaf.config import as_overrides, load_config, shipped_configs
+from fsaf.config import as_overrides, load_config
 from fsaf.data import test_records, training_records
 from fsaf.engine.plan import plan_training
 from fsaf.evaluation import write_results
 from fsaf.files import write_json, write_text
 
-from .plans import CONFIGS, PEERS
+from .plans import PLUS, Row
 
 HERE = Path(__file__).parent
 _CATALOGS = Lock()  # Detectron2's are not made for threads.
@@ -32,12 +32,13 @@ _CATALOGS = Lock()  # Detectron2's are not made for threads.
 class Runs:
     root: Path
     settings: dict[str, Any]
+    for_plus: dict[str, Any]
     threads: int
     gpus: int
     mmdetection: str
 
-    def folder(self, row: str, seed: int) -> Path:
-        return self.root / (CONFIGS | PEERS)[row] / str(seed)
+    def folder(self, row: Row, seed: int) -> Path:
+        return self.root / row.folder / str(seed)
 
     def claim(self) -> None:
         """A folder of runs holds one recipe on one data set."""
@@ -46,34 +47,37 @@ class Runs:
             raise fsaf.UserError(f"{self.root} holds runs with other settings. Choose another.")
         write_text(file, text)
 
-    def is_done(self, row: str, seed: int) -> bool:
+    def is_done(self, row: Row, seed: int) -> bool:
         return (self.folder(row, seed) / "results.json").exists()
 
-    def train(self, row: str, seed: int) -> None:
+    def train(self, row: Row, seed: int) -> None:
         folder = self.folder(row, seed)
         # With one validation, results.json is of the last weights and marks a run as finished.
-        settings = self.settings | {"SEED": seed, "OUTPUT_DIR": folder, "TEST.EVAL_PERIOD": 0}
-        overrides = [str(item) for item in as_overrides(settings)]
-        if row in CONFIGS:
-            script, config = HERE.parents[1] / "train_net.py", shipped_configs()[CONFIGS[row]]
-            options = ["--config-file", config, "--resume", "--num-gpus", self.gpus]
-            self._call(folder, sys.executable, script, *options, *overrides)
+        own = {"SEED": seed, "OUTPUT_DIR": folder, "TEST.EVAL_PERIOD": 0}
+        settings = self.settings | (self.for_plus if row.config == PLUS else {}) | own
+        overrides = [str(item) for item in (*as_overrides(settings), *row.settings)]
+        if not row.peer:
+            script = HERE / "with_rules.py" if row.rules else HERE.parents[1] / "train_net.py"
+            options = ["--config-file", row.config, "--resume", "--num-gpus", self.gpus]
+            self._call(row, folder, sys.executable, script, *options, *overrides)
             return
         with _CATALOGS:
-            cfg = plan_training(load_config(CONFIGS["RetinaNet"], overrides), 1)
+            cfg = plan_training(load_config(row.config, overrides), 1)
             write_text(folder / "config.yaml", cfg.dump())
-        if row.startswith("Detectron2"):
-            self._call(folder, sys.executable, HERE / f"{PEERS[row]}.py", folder)
+        if row.peer == "detectron2":
+            self._call(row, folder, sys.executable, HERE / "detectron2_retinanet.py", folder)
             return
         with _CATALOGS:
             _write_for_mmdetection(cfg, folder)
-        self._call(folder, self.mmdetection, HERE / f"{PEERS[row]}.py", folder)
+        detector = row.folder.removeprefix("mmdetection_")
+        self._call(row, folder, self.mmdetection, HERE / "mmdetection_peer.py", detector, folder)
         with _CATALOGS:
             _score(cfg, folder)
 
-    def _call(self, folder: Path, *words: Any) -> None:
+    def _call(self, row: Row, folder: Path, *words: Any) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         environment = os.environ | {"OMP_NUM_THREADS": str(self.threads)}
+        environment |= {"FSAF_RULES": str(row.rules)} if row.rules else {}
         with (folder / "output.txt").open("a") as log:
             ended = subprocess.run(list(map(str, words)), stdout=log, stderr=log, env=environment)
         if ended.returncode:

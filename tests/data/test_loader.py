@@ -99,6 +99,45 @@ def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
     assert len(corners) == 4
 
 
+def windows(tmp_path, size, box, count):
+    """Windows of 64 pixels on a picture that is black but for the box."""
+    pixels = np.zeros((*size, 3), np.uint8)
+    pixels[box[1] : box[3], box[0] : box[2]] = 200
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    mapper = Mapper(tiny_config({"INPUT.WINDOW": 64, "INPUT.MIN_SIZE_TRAIN": min(size)}), True)
+    annotation = {"bbox": box, "bbox_mode": 0, "category_id": 0}
+    for seed in range(count):
+        np.random.seed(seed)
+        yield mapper({"file_name": tmp_path / "a.png", "annotations": [annotation]})
+
+
+def test_a_window_labels_what_it_shows_of_an_object_unless_that_is_little(tmp_path):
+    shares = []
+    for entry in windows(tmp_path, (100, 240), [60, 30, 100, 70], 100):
+        assert entry["image"].shape == (3, 64, 64)
+        ys, xs = entry["image"][0].nonzero().T.tolist()
+        shares.append(len(xs) / 1600)
+        shown = [[min(xs), min(ys), max(xs) + 1, max(ys) + 1]] if shares[-1] > 0.25 else []
+        assert entry["instances"].gt_boxes.tensor.tolist() == shown
+    assert {np.searchsorted([0.25, 0.99], share) for share in shares} == {0, 1, 2}
+
+
+def test_most_windows_find_a_lone_tiny_object_at_any_place_within_them(tmp_path):
+    found = [
+        x["instances"].gt_boxes.tensor
+        for x in windows(tmp_path, (600, 600), [300] * 2 + [306] * 2, 100)
+    ]
+    corners = torch.cat(found)[:, :2]
+    assert 60 < len(corners) < 80
+    assert corners.amin(0).max() < 6
+    assert corners.amax(0).min() > 52
+
+
+def test_an_object_that_fills_a_window_is_never_background(tmp_path):
+    for entry in windows(tmp_path, (40, 600), [0, 0, 600, 40], 5):
+        assert entry["instances"].gt_boxes.tensor.tolist() == [[0, 0, 64, 40]]
+
+
 def test_exif_rotation_is_applied_unless_the_boxes_were_drawn_without_it(tmp_path):
     exif = Image.Exif()
     exif[274] = 6

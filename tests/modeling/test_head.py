@@ -24,6 +24,7 @@ PLUS = {
     "box_loss": "giou",
     "box_loss_weight": 2.0,
 }
+BINNED = PLUS | {"box_bins": 5, "offset_normalizer": 1.5}
 UNUSUAL = {"ignore_scale": 0.9, "offset_normalizer": 2.5, "focal_alpha": 0.6, "focal_gamma": 0.5}
 
 
@@ -49,7 +50,10 @@ class Case:
                 for s in shapes
             ]
 
-        self.logits, self.offsets = outputs(classes, 0, 2), outputs(4, 0.5, 0.4)
+        self.logits, self.offsets = (
+            outputs(classes, 0, 2),
+            outputs(4 * options.get("box_bins", 1), 0.5, 0.4),
+        )
         self.objects = Objects.pad(
             [torch.tensor([box for box, _ in image]).view(-1, 4) for image in images],
             [torch.tensor([label for _, label in image], dtype=torch.int64) for image in images],
@@ -150,7 +154,7 @@ def labelled_boxes(draw):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"selection": "heuristic"}, PLUS, UNUSUAL, {"centerness": True}], ids=str
+    "options", [{}, {"selection": "heuristic"}, BINNED, UNUSUAL, {"centerness": True}], ids=str
 )
 @given(
     st.lists(st.lists(labelled_boxes(), max_size=5), min_size=1, max_size=2), st.integers(0, 999)
@@ -301,6 +305,12 @@ def test_initial_weights():
     assert head.box_offsets.bias.tolist() == pytest.approx([0.1] * 4)
     for conv in (head.cls_logits, head.box_offsets):
         assert conv.weight.std().item() == pytest.approx(0.01, rel=0.05)
+
+
+def test_binned_offsets_start_at_the_bias():
+    head = fsaf.FSAFHead(in_channels=1, num_classes=1, strides=[8], box_bins=32, box_bias=2.0)
+    (box,) = head(*[[torch.zeros(1, 1, 1, 1)]] * 2).boxes[0]
+    assert box.tolist() == pytest.approx([-60, -60, 68, 68], abs=0.01)
 
 
 @given(st.lists(st.lists(labelled_boxes(), max_size=5), min_size=2, max_size=2), st.integers(0, 99))

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .compilation import compile_for_any_size
+
 # Each graph keeps its inputs and its list of kernels. Shapes past this many run without one.
 MAX_GRAPHS = 256
 
@@ -28,9 +30,13 @@ class GraphCache:
     A shape's first call runs plainly, which lets cuDNN and the compiler prepare and costs a lone
     call nothing. Its second is recorded. So each call takes effect exactly once. Off the GPU,
     every call runs plainly.
+
+    Args:
+        compiled: whether the function goes through `compile_for_any_size` first.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, compiled: bool = False) -> None:
+        self._compiled = compiled
         self._lock = threading.Lock()  # Graphs share their memory, so only one may run.
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen_once: set[Hashable] = set()
@@ -42,7 +48,7 @@ class GraphCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a model has its weights elsewhere, so it starts with no graphs."""
-        return type(self), ()
+        return type(self), (self._compiled,)
 
     def __call__(
         self,
@@ -52,6 +58,8 @@ class GraphCache:
         variant: Hashable = None,
     ) -> Any:
         """`function(*arguments)`. `variant` is whatever else changes the kernels it runs."""
+        if self._compiled:  # PyTorch keeps the compiled code.
+            function = compile_for_any_size(function)
         leaves = [*tree_leaves(arguments), variant]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not _capturable(tensors[0]):
@@ -99,13 +107,21 @@ class GraphCache:
         return result
 
     def _record(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> _Graph:
-        # Tensors made in inference mode could not be filled again outside it.
+        graph, inferring = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
+        learning = torch.is_grad_enabled()
+        # Tensors made in inference mode could not be filled again outside it: neither the inputs,
+        # nor the generator's state that PyTorch makes at its first recording.
         with torch.inference_mode(False):
             fixed = tree_map_only(Tensor, Tensor.clone, arguments)
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as the loader's and NCCL's, may go on using the GPU meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            outputs = function(*fixed)
+            # Other threads, such as the loader's and NCCL's, may go on using the GPU meanwhile.
+            with (
+                torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ),
+                torch.inference_mode(inferring),
+                torch.set_grad_enabled(learning),
+            ):
+                outputs = function(*fixed)
         return _Graph(graph, [x for x in tree_leaves(fixed) if isinstance(x, Tensor)], outputs)
 
 

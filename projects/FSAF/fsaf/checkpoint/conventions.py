@@ -27,7 +27,8 @@ CAFFE = {  # Detectron2's defaults, and its model zoo's
     "MODEL.RESNETS.STRIDE_IN_1X1": True,
 }
 OF_OUR_HEAD = [
-    f"MODEL.FSAF.{key}" for key in ("OFFSET_NORMALIZER", "CELL_CENTER", "RELU_BEFORE_P7")
+    f"MODEL.FSAF.{key}"
+    for key in ("OFFSET_NORMALIZER", "BOX_BINS", "CELL_CENTER", "RELU_BEFORE_P7")
 ]
 # A user may train on with other anchors on purpose, so these are taken but never insisted on.
 OF_ANCHORS = [

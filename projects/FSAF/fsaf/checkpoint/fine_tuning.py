@@ -10,11 +10,7 @@ from torch import Tensor
 from ..console import logger
 from ..errors import some_of
 
-# Each class output, and the box output whose size tells how many anchors a cell has.
-CLASS_OUTPUTS = {
-    "head.cls_score": "head.bbox_pred",
-    "fsaf_head.cls_logits": "fsaf_head.box_offsets",
-}
+CLASS_OUTPUTS = ("head.cls_score", "fsaf_head.cls_logits")
 TOWERS = ("head.cls_subnet.", "head.bbox_subnet.")
 
 
@@ -59,7 +55,9 @@ def carry_over(
 
 
 def _class_count(weights: dict[str, Any]) -> int | None:
-    for classes, boxes in CLASS_OUTPUTS.items():
-        if f"{classes}.bias" in weights and f"{boxes}.bias" in weights:
-            return 4 * len(weights[f"{classes}.bias"]) // len(weights[f"{boxes}.bias"])
+    if "fsaf_head.cls_logits.bias" in weights:
+        return len(weights["fsaf_head.cls_logits.bias"])
+    if {"head.cls_score.bias", "head.bbox_pred.bias"} <= weights.keys():
+        anchors = len(weights["head.bbox_pred.bias"]) // 4
+        return len(weights["head.cls_score.bias"]) // anchors
     return None

@@ -1,6 +1,7 @@
 """The `fsaf` command. This file only parses, so that `--help` does not wait for PyTorch."""
 
 import argparse
+import importlib
 from collections.abc import Sequence
 
 from .. import __version__
@@ -121,6 +122,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     with reporting_mistakes():
         require_detectron2()
         start_logging()
-        from .commands import COMMANDS
-
-        COMMANDS[args.command](args)
+        importlib.import_module(f".commands.{args.command}", __name__).run(args)

@@ -8,6 +8,8 @@ from torchvision.transforms.v2.functional import resize
 
 FLIPS = ("horizontal", "vertical", "both", "none")
 CROPS = ("relative", "relative_range", "absolute", "absolute_range")
+SHARE_AROUND_OBJECTS = 0.7  # The other windows lie anywhere, so that all background is seen.
+LEAST_VISIBLE = 0.25  # A window that holds less of a box's area is not said to hold the object.
 
 
 class _Resizing(T.ResizeTransform):
@@ -30,6 +32,36 @@ class Resize(T.ResizeShortestEdge):
         return _Resizing(plain.h, plain.w, max(1, plain.new_h), max(1, plain.new_w))
 
 
+class Window(T.Augmentation):
+    """A square cut from the resized picture, most often around one of its objects.
+
+    A step then costs the same at any scale, needs no padding, and sees objects however sparse.
+    """
+
+    def __init__(self, side: int) -> None:
+        self.side = side
+
+    def get_transform(self, image: np.ndarray, boxes: np.ndarray) -> T.Transform:
+        whole = np.array(image.shape[1::-1])
+        size = np.minimum(whole, self.side)
+        corner = np.random.randint(whole - size + 1)
+        if len(boxes) and np.random.rand() < SHARE_AROUND_OBJECTS:
+            box = boxes[np.random.randint(len(boxes))]
+            # Anywhere that holds the box or, if that is too large, lies within it.
+            corner = box[:2] + np.random.rand(2) * (box[2:] - size - box[:2])
+            corner = corner.clip(0, whole - size).astype(int)
+        return T.CropTransform(*corner.tolist(), *size.tolist())
+
+
+def usual_pixels(keys: CfgNode, training: bool) -> float:
+    """The area of the network's input for a 4:3 picture, to estimate costs by."""
+    if training and keys.WINDOW:
+        return keys.WINDOW**2
+    shorter = max(keys.MIN_SIZE_TRAIN) if training else keys.MIN_SIZE_TEST
+    longer = keys.MAX_SIZE_TRAIN if training else keys.MAX_SIZE_TEST
+    return min(shorter or longer, longer * 3 / 4) ** 2 * 4 / 3
+
+
 def spare_reduction(keys: CfgNode, height: int, width: int) -> int:
     """By which of 1, 2, 4 and 8 a picture can shrink and still never be enlarged in training."""
     if 0 in keys.MIN_SIZE_TRAIN or (keys.CROP.ENABLED and keys.CROP.TYPE.startswith("absolute")):
@@ -45,6 +77,8 @@ def build_augmentations(keys: CfgNode, training: bool) -> list[T.Augmentation]:
         return [Resize(keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST, "choice")]
     steps = [T.RandomCrop(keys.CROP.TYPE, keys.CROP.SIZE)] if keys.CROP.ENABLED else []
     steps.append(Resize(keys.MIN_SIZE_TRAIN, keys.MAX_SIZE_TRAIN, keys.MIN_SIZE_TRAIN_SAMPLING))
+    if keys.WINDOW:
+        steps.append(Window(keys.WINDOW))
     for direction in ("horizontal", "vertical"):
         if keys.RANDOM_FLIP in (direction, "both"):
             horizontal = direction == "horizontal"

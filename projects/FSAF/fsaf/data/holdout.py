@@ -8,6 +8,7 @@ from ..files import write_json, write_text
 from .formats.coco import as_coco
 from .records import Split
 
+HOLDOUT = "holdout"  # the folder, within a run's
 HELD_OUT_SHARE = 0.15
 MOST_HELD_OUT = 5000
 

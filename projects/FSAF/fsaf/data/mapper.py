@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, BoxMode, Instances
 
-from .augmentation import build_augmentations, spare_reduction
+from .augmentation import LEAST_VISIBLE, build_augmentations, spare_reduction
 from .catalog import Record
 from .pictures import read_picture, to_model_input
 
@@ -58,9 +58,13 @@ class Mapper:
         self.augmentations(sample)
         size = sample.image.shape[:2]
         gt_boxes = Boxes(torch.from_numpy(sample.boxes))
+        whole_areas = gt_boxes.area()
         gt_boxes.clip(size)
+        kept = gt_boxes.nonempty(1e-5)
+        if self.training and self._keys.WINDOW:
+            kept &= gt_boxes.area() > LEAST_VISIBLE * whole_areas.clamp(max=size[0] * size[1])
         classes = torch.tensor([a["category_id"] for a in objects], dtype=torch.int64)
-        instances = Instances(size, gt_boxes=gt_boxes, gt_classes=classes)[gt_boxes.nonempty(1e-5)]
+        instances = Instances(size, gt_boxes=gt_boxes, gt_classes=classes)[kept]
         as_read = {"height": bgr.shape[0], "width": bgr.shape[1]} | _without_annotations(record)
         return as_read | {"image": to_model_input(sample.image), "instances": instances}
 

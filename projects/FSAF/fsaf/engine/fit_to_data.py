@@ -15,7 +15,7 @@ from ..errors import UserError, some_of
 
 # Detectron2's defaults, which therefore say nothing about the data.
 DEFAULT_CLASS_COUNT, DEFAULT_CAP = 80, 100
-LEAST_SCALE = 0.625
+LEAST_SCALE, MOST_SCALE = 0.625, 4
 
 
 def set_classes(cfg: CfgNode, names: Sequence[str]) -> None:
@@ -52,26 +52,40 @@ def _most_objects(name: str) -> int:
     return known or max((len(x.get("annotations", [])) for x in records_of(name)), default=0)
 
 
-def shrink_input(cfg: CfgNode, records: list[Record]) -> None:
-    """Save time on data whose objects are all large, down to INPUT.SMALL_OBJECT_SIZE."""
-    keys, wanted = cfg.INPUT, cfg.INPUT.SMALL_OBJECT_SIZE
-    if not (wanted and keys.MIN_SIZE_TEST):
+def scale_input(cfg: CfgNode, records: list[Record]) -> None:
+    """Make the small objects measure INPUT.SMALL_OBJECT_SIZE, as far as the large ones allow."""
+    keys = cfg.INPUT
+    if not (keys.SMALL_OBJECT_SIZE and keys.MIN_SIZE_TEST):
         return
+    factor = _input_scale(keys, records[:: len(records) // 5000 + 1])
     keys.SMALL_OBJECT_SIZE = 0
-    sizes = defaultdict(list)
-    for record in records[:: len(records) // 5000 + 1]:
-        shorter, longer = sorted([record.get("width", math.inf), record.get("height", math.inf)])
-        scale = min(keys.MIN_SIZE_TEST / shorter, keys.MAX_SIZE_TEST / longer)
-        for a in record.get("annotations", []):
-            *_, width, height = BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYWH_ABS)
-            sizes[a["category_id"]].append(scale * math.sqrt(abs(width * height)))
-    small = min((float(np.percentile(own, 10)) for own in sizes.values()), default=0)
-    # In eighths, so that a few more boxes seldom change it.
-    factor = max(LEAST_SCALE, math.ceil(8 * wanted / max(small, wanted)) / 8)
-    if factor < 1:
-        keys.MIN_SIZE_TEST = round(keys.MIN_SIZE_TEST * factor)
-        for key in ("MAX_SIZE_TRAIN", "MAX_SIZE_TEST"):  # A batch is padded to multiples of 32.
-            keys[key] = 32 * max(1, int(keys[key] * factor / 32))
+    if factor != 1:
+        for key in ("MIN_SIZE_TEST", "MAX_SIZE_TRAIN", "MAX_SIZE_TEST"):
+            keys[key] = round(keys[key] * factor)
         keys.MIN_SIZE_TRAIN = tuple(round(size * factor) for size in keys.MIN_SIZE_TRAIN)
         cfg.TEST.AUG.MIN_SIZES = tuple(round(size * factor) for size in cfg.TEST.AUG.MIN_SIZES)
-        logger.info(f"The objects are large, so the input's sizes shrink to {factor:.0%}.")
+        cfg.TEST.AUG.MAX_SIZE = round(cfg.TEST.AUG.MAX_SIZE * factor)
+        logger.info(f"To suit the objects, the input's sizes are {factor:.0%} of the config's.")
+
+
+def _input_scale(keys: CfgNode, records: list[Record]) -> float:
+    scales, sides = [], defaultdict(list)  # at the test's size
+    for record in records:
+        if "width" in record:
+            shorter, longer = sorted([record["width"], record["height"]])
+            scales.append(min(keys.MIN_SIZE_TEST / shorter, keys.MAX_SIZE_TEST / longer))
+            for a in record.get("annotations", []):
+                *_, width, height = BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYWH_ABS)
+                if not a.get("iscrowd"):
+                    sides[a["category_id"]].append(scales[-1] * np.abs([width, height]))
+    if not sides:
+        return 1
+    # By class, because AP counts a rare one as much as a common one.
+    small = min(np.percentile(np.sqrt(np.prod(own, 1)), 10) for own in sides.values())
+    large = max(np.percentile(np.max(own, 1), 90) for own in sides.values())
+    most = min(MOST_SCALE, max(1, 1 / np.median(scales)))  # Enlarging a picture adds no detail.
+    # Without a window, larger pictures would make each step dearer.
+    least_in_training = (min(keys.MIN_SIZE_TRAIN) or keys.MIN_SIZE_TEST) / keys.MIN_SIZE_TEST
+    most = min(most, keys.WINDOW / (large * least_in_training) if keys.WINDOW else 1)
+    factor = np.clip(min(keys.SMALL_OBJECT_SIZE / max(small, 1), most), LEAST_SCALE, None)
+    return round(8 * float(factor)) / 8  # in eighths, so that a few more boxes seldom change it

@@ -27,8 +27,8 @@ from ..report import REPORT_FILE, write_report
 from .cluster import Cluster
 from .fit_to_data import raise_cap, set_classes
 from .plan import check_evaluation_settings
-from .run_folder import refuse_to_overwrite
-from .trainer import Trainer, evaluation_folders
+from .run_folder import evaluation_folders, refuse_to_overwrite
+from .trainer import Trainer
 
 
 def train(cfg: CfgNode, resume: bool = False, cluster: Cluster | None = None) -> None:

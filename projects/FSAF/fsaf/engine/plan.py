@@ -20,7 +20,7 @@ from ..data import class_names_of, registered_name, training_records
 from ..data.augmentation import CROPS, FLIPS
 from ..data.loader import SAMPLERS
 from ..modeling import FCOS, FSAF
-from .fit_to_data import raise_cap, set_classes, shrink_input
+from .fit_to_data import raise_cap, scale_input, set_classes
 from .optimizer import OPTIMIZERS
 from .schedule import fit_schedule
 
@@ -49,7 +49,7 @@ def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
     entries += [(entry, "val") for entry in cfg.DATASETS.TEST]
     raise_cap(cfg, [registered_name(*entry, cfg.MODEL.FSAF.CLASS_NAMES) for entry in entries])
     records = training_records(cfg)
-    shrink_input(cfg, records)
+    scale_input(cfg, records)
     fit_schedule(cfg, len(records), processes)
     adopt_conventions(cfg, _starting_weights(cfg))
     cfg.EXPLICIT_KEYS = []
@@ -76,6 +76,7 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
             "two shares of at most 1" if relative else "two sizes in pixels",
         ),
         **{f"INPUT.COLOR_JITTER.{key}": FRACTION for key in cfg.INPUT.COLOR_JITTER},
+        "INPUT.WINDOW": NOT_NEGATIVE,
         "INPUT.SMALL_OBJECT_SIZE": NOT_NEGATIVE,
         "INPUT.MIN_SIZE_TRAIN_SAMPLING": one_of(["choice", "range"]),
         "INPUT.MIN_SIZE_TRAIN": (
@@ -92,7 +93,7 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
         "SOLVER.BASE_LR": NOT_NEGATIVE,
         "SOLVER.BACKBONE_LR_FACTOR": NOT_NEGATIVE,
         "SOLVER.MAX_GRAD_NORM": NOT_NEGATIVE,
-        "SOLVER.EPOCHS": NOT_NEGATIVE,
+        "SOLVER.EPOCHS": (lambda epochs: epochs >= -1, "0 or more, or -1 to follow the data"),
         "SOLVER.MAX_ITER": NOT_NEGATIVE if solver.EPOCHS else POSITIVE,
         "SOLVER.CHECKPOINT_PERIOD": POSITIVE,
         "SOLVER.KEEP_CHECKPOINTS": NOT_NEGATIVE,

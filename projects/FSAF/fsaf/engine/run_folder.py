@@ -13,6 +13,7 @@ from detectron2.config import CfgNode
 from ..checkpoint import resumable_checkpoint
 from ..config import apply_overrides, parse_config
 from ..console import logger
+from ..data import registered_name
 from ..errors import UserError
 from ..files import PARTIAL
 
@@ -23,6 +24,16 @@ def refuse_to_overwrite(folder: Path) -> None:
         raise UserError(
             f"{folder} already holds a run. Continue it with --resume, or choose another folder."
         )
+
+
+def evaluation_folders(cfg: CfgNode) -> dict[str, Path]:
+    return {entry: evaluation_folder(cfg, entry) for entry in cfg.DATASETS.TEST}
+
+
+def evaluation_folder(cfg: CfgNode, entry: str) -> Path:
+    several = len(cfg.DATASETS.TEST) > 1
+    name = registered_name(entry, "val", cfg.MODEL.FSAF.CLASS_NAMES) if several else ""
+    return Path(cfg.OUTPUT_DIR, "inference", name)
 
 
 def config_to_resume(folder: Path, overrides: Sequence[Any]) -> CfgNode | None:

@@ -6,11 +6,14 @@ from detectron2.config import CfgNode
 
 from ..config import SCHEDULE_KEYS
 from ..data import test_records
+from ..data.augmentation import usual_pixels
 from ..errors import UserError
 from .step import pass_size
 
 VALIDATION_SHARE = 0.03  # of the run's time
 LEAST_VALIDATIONS, MOST_VALIDATIONS = 3, 20
+# For SOLVER.EPOCHS -1. A new head needs a number of steps, however few the pictures.
+ENOUGH_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 2800, 24, 100
 
 
 def fit_schedule(cfg: CfgNode, pictures: int, processes: int) -> None:
@@ -32,7 +35,11 @@ def fit_schedule(cfg: CfgNode, pictures: int, processes: int) -> None:
     for key in follows & {"MAX_ITER", "WARMUP_ITERS"}:
         solver[key] = math.ceil(solver[key] / growth)
 
-    lengths = [solver.MAX_ITER, math.ceil(solver.EPOCHS * pictures / solver.IMS_PER_BATCH)]
+    shown = solver.EPOCHS * pictures
+    if solver.EPOCHS < 0:
+        enough = ENOUGH_STEPS * solver.IMS_PER_BATCH / growth
+        shown = min(max(enough, LEAST_EPOCHS * pictures), MOST_EPOCHS * pictures)
+    lengths = [solver.MAX_ITER, math.ceil(shown / solver.IMS_PER_BATCH)]
     steps = min(length for length in lengths if length)
     stretch = 1.0
     if "STEPS" in follows and reference.MAX_ITER:
@@ -57,7 +64,7 @@ def _validation_period(cfg: CfgNode, pictures: int) -> int:
     if not tested:
         return 0
     # Predicting takes a third of the arithmetic of training, and the validation loss adds a little.
-    cost = 0.4 * tested * (cfg.INPUT.MIN_SIZE_TEST / max(1, *cfg.INPUT.MIN_SIZE_TRAIN) or 1) ** 2
+    cost = 0.4 * tested * usual_pixels(cfg.INPUT, False) / usual_pixels(cfg.INPUT, True)
     affordable = int(VALIDATION_SHARE * solver.MAX_ITER * solver.IMS_PER_BATCH / cost)
     count = min(max(affordable, LEAST_VALIDATIONS), MOST_VALIDATIONS)
     period = math.ceil(solver.MAX_ITER / (MOST_VALIDATIONS if solver.PATIENCE else count))

@@ -28,6 +28,7 @@ from ..checkpoint import FINAL, Checkpointer, resumable_checkpoint
 from ..config import editable_copy
 from ..console import WithProgress, logger
 from ..data import build_test_loader, build_train_loader, registered_name, training_records
+from ..data.augmentation import usual_pixels
 from ..data.catalog import keeping_records
 from ..errors import Interrupted
 from ..evaluation import Evaluator
@@ -41,7 +42,7 @@ from .interruption import Interruption
 from .level_hooks import LevelShares, LevelTracker
 from .optimizer import build_optimizer
 from .plan import plan_training
-from .run_folder import refuse_to_overwrite, taking_over
+from .run_folder import evaluation_folder, evaluation_folders, refuse_to_overwrite, taking_over
 from .schedule import describe_schedule
 from .state import process_state, share_weights
 from .step import Step, pass_size
@@ -152,8 +153,7 @@ class Trainer(DefaultTrainer):
     def _compile_if_it_pays(self) -> None:
         cfg, device = self.cfg, self.model.device
         pictures = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
-        side = min(max(cfg.INPUT.MIN_SIZE_TRAIN), cfg.INPUT.MAX_SIZE_TRAIN)
-        pixels = pictures / comm.get_world_size() * side**2 * 4 / 3
+        pixels = pictures / comm.get_world_size() * usual_pixels(cfg.INPUT, training=True)
         compiled = isinstance(self.model, FSAF) and should_compile(
             cfg.MODEL.FSAF.COMPILE, device, pixels
         )
@@ -192,7 +192,8 @@ class Trainer(DefaultTrainer):
         data_time = time.perf_counter() - start
         size = pass_size(len(inputs), self.cfg.SOLVER.IMS_PER_PASS)
         cure = f"Lower SOLVER.IMS_PER_PASS from {size} to {size // 2}: the batch stays the same."
-        with explaining_lack_of_memory(cure if size > 1 else "Lower INPUT.MIN_SIZE_TRAIN."):
+        side = "WINDOW" if self.cfg.INPUT.WINDOW else "MIN_SIZE_TRAIN"
+        with explaining_lack_of_memory(cure if size > 1 else f"Lower INPUT.{side}."):
             self._losses.add(self._trainer(inputs), inputs)
         # Only now: a first step that fails then leaves no log, and the folder can be used again.
         self.storage.put_scalar("data_time", data_time)
@@ -257,14 +258,4 @@ class Trainer(DefaultTrainer):
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> Evaluator:
         name = registered_name(dataset_name, "val", cfg.MODEL.FSAF.CLASS_NAMES)
-        return Evaluator(name, _folder_for(cfg, dataset_name), cfg.TEST.DETECTIONS_PER_IMAGE)
-
-
-def evaluation_folders(cfg: CfgNode) -> dict[str, Path]:
-    return {entry: _folder_for(cfg, entry) for entry in cfg.DATASETS.TEST}
-
-
-def _folder_for(cfg: CfgNode, entry: str) -> Path:
-    several = len(cfg.DATASETS.TEST) > 1
-    name = registered_name(entry, "val", cfg.MODEL.FSAF.CLASS_NAMES) if several else ""
-    return Path(cfg.OUTPUT_DIR, "inference", name)
+        return Evaluator(name, evaluation_folder(cfg, dataset_name), cfg.TEST.DETECTIONS_PER_IMAGE)

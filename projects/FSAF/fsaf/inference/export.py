@@ -100,6 +100,8 @@ class _WholeDetector(nn.Module):
 def export_onnx(model: str | Path, file: Path, settings: Mapping[str, Any]) -> None:
     if file.suffix != ".onnx":
         raise UserError(f"The name {file} must end in .onnx.")
+    if torch.__version__ < "2.8":  # Earlier ones cannot trace the free sizes.
+        raise UserError(f"Export needs PyTorch 2.8 or later, not {torch.__version__}. Upgrade it.")
     plain = {
         "MODEL.DEVICE": "cpu",
         "MODEL.FSAF.PRECISION": "float32",

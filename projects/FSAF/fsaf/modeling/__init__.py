@@ -1,4 +1,7 @@
-"""The method. Read `meta_arch`, then `head`; `structures` names the tensors and dimensions."""
+"""The method. Read `meta_arch`, then `head`; `structures` names the tensors and dimensions.
+
+The head's steps are plain tensor functions: `regions`, `selection`, `targets` and `losses`.
+"""
 
 from .backbone import build_tiny_resnet_fpn_backbone
 from .fcos import FCOS

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from fvcore.nn import smooth_l1_loss
@@ -22,6 +23,21 @@ class AnchorPredictions(NamedTuple):
     anchors: list[Tensor]  # (H, W, A, 4)
     logits: list[Tensor]  # (N, H * W * A, K)
     deltas: list[Tensor]  # (N, H * W * A, 4)
+
+
+def anchor_grids(generator: DefaultAnchorGenerator, features: list[Tensor]) -> list[Tensor]:
+    """The generator's anchors, as (H, W, A, 4) on each level.
+
+    Detectron2's main branch builds them on the host, which a CUDA graph cannot record.
+    """
+    grids = []
+    levels = zip(generator.cell_anchors.buffers(), generator.strides, features, strict=True)
+    for cell_anchors, stride, feature in levels:
+        rows, columns = (torch.arange(n, device=feature.device) for n in feature.shape[-2:])
+        x, y = torch.meshgrid(columns, rows, indexing="xy")
+        shifts = (torch.stack([x, y, x, y], dim=-1) + generator.offset) * stride
+        grids.append(shifts[:, :, None] + cell_anchors)
+    return grids
 
 
 class AnchorBranch(nn.Module):

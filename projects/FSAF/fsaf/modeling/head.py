@@ -10,12 +10,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ..errors import UserError
 from .decoding import best_pairs, detections, level_numbers, merge, rows_at
-from .losses import BOX_LOSSES, IOU_FLOOR, FocalLoss, QualityFocalLoss, box_iou, logits_of
+from .losses import BOX_LOSSES, FocalLoss, QualityFocalLoss, box_iou, logits_of
+from .offsets import BinnedOffsets, DirectOffsets
 from .selection import SELECTION_REGISTRY, Selection, select_levels
 from .structures import Candidates, CellPredictions, Cells, CellTargets, Objects, flatten_level
 from .targets import build_targets, centerness_targets
 
-OFFSET_FLOOR = 1e-4
 CLS_LOSSES = ("focal", "quality_focal")
 
 
@@ -38,6 +38,7 @@ class FSAFHead(nn.Module):
         loss_weight: the paper's λ, by which every loss is multiplied.
         cls_loss: "focal", or "quality_focal" with β = `focal_gamma`. Selection uses focal loss.
         box_loss: "iou" or "giou", times `box_loss_weight` in training and in selection.
+        box_bins: 0, or predict each offset as a distribution over this many whole numbers.
         centerness: add FCOS's third output, its loss and its part in the score.
         prior_prob, box_bias: the initial score and the initial offsets.
         cell_center: cell j's centre is at (j + cell_center) × stride.
@@ -64,6 +65,7 @@ class FSAFHead(nn.Module):
         cls_loss: str = "focal",
         box_loss: str = "iou",
         box_loss_weight: float = 1.0,
+        box_bins: int = 0,
         centerness: bool = False,
         prior_prob: float = 0.01,
         box_bias: float = 0.1,
@@ -83,36 +85,40 @@ class FSAFHead(nn.Module):
         self.offset_normalizer = offset_normalizer
         self.loss_weight = loss_weight
         self.focal_loss = FocalLoss(focal_alpha, focal_gamma)
-        self.quality_loss = QualityFocalLoss(focal_gamma) if cls_loss == "quality_focal" else None
+        self.cls_loss = self.focal_loss if cls_loss == "focal" else QualityFocalLoss(focal_gamma)
         self.unweighted_box_loss = BOX_LOSSES[box_loss]
         self.box_loss_weight = box_loss_weight
+        self.offsets = BinnedOffsets(box_bins) if box_bins else DirectOffsets()
 
-        self.cls_logits = _output_conv(in_channels, num_classes, -math.log(1 / prior_prob - 1))
-        self.box_offsets = _output_conv(in_channels, 4, box_bias)
-        self.centerness = _output_conv(in_channels, 1, 0.0) if centerness else None
+        prior = torch.full((num_classes,), -math.log(1 / prior_prob - 1))
+        self.cls_logits = _output_conv(in_channels, prior)
+        self.box_offsets = _output_conv(in_channels, self.offsets.initial_outputs(box_bias))
+        self.centerness = _output_conv(in_channels, torch.zeros(1)) if centerness else None
         self.register_buffer("tally", torch.zeros(len(strides) + 1).long(), persistent=False)
 
     def forward(
         self, cls_features: Sequence[Tensor], box_features: Sequence[Tensor]
     ) -> CellPredictions:
-        """Predict from the two towers' (N, C, H, W) outputs on each level."""
+        """Predict from the two towers' (N, C, H, W) outputs on each level.
+
+        A cell's box reaches offset × S × stride pixels from its centre, on each side.
+        """
         cells = Cells.of(cls_features, self.strides, self.cell_center)
         logits = _on_all_levels(self.cls_logits, cls_features)
-        offsets = _on_all_levels(self.box_offsets, box_features)
+        box_outputs = _on_all_levels(self.box_offsets, box_features)
         centerness = None
         if self.centerness is not None:
             centerness = _on_all_levels(self.centerness, box_features).squeeze(-1)
-        reach = offsets.clamp(min=OFFSET_FLOOR) * (self.offset_normalizer * cells.stride[:, None])
+        reach = self.offsets.decode(box_outputs) * self._pixels_per_offset(cells)
         left, top, right, bottom = reach.unbind(-1)
         boxes = torch.stack([cells.x - left, cells.y - top, cells.x + right, cells.y + bottom], -1)
-        return CellPredictions(cells, logits, offsets, boxes, centerness)
+        return CellPredictions(cells, logits, box_outputs, boxes, centerness)
 
     def compute_losses(self, predictions: CellPredictions, objects: Objects) -> dict[str, Tensor]:
         """Choose each object's level, label the cells, and score the predictions."""
         selection = self.select_levels(predictions, objects)
+        self._count(selection, objects)
         targets = self.build_targets(predictions.cells, objects, selection.levels)
-        if torch.is_grad_enabled():
-            self.tally.add_(selection.tally(objects, self.strides))
         return self.losses(predictions, targets)
 
     def select_levels(self, predictions: CellPredictions, objects: Objects) -> Selection:
@@ -132,7 +138,7 @@ class FSAFHead(nn.Module):
         )
 
     def losses(self, predictions: CellPredictions, targets: CellTargets) -> dict[str, Tensor]:
-        """Each loss, per positive cell of the batch and times λ."""
+        """λ times each loss's sum over the cells, divided by the batch's positive cells."""
         positive = targets.classes >= 0
         iou = box_iou(predictions.boxes.detach(), targets.boxes)
         distances = predictions.cells.distances_to_sides(targets.boxes)
@@ -140,18 +146,14 @@ class FSAFHead(nn.Module):
         logits, own_logits = predictions.logits, logits_of(predictions.logits, targets.classes)
         if targets.ignored is not None:
             logits = logits.masked_fill(targets.ignored, -1e4)  # a negative that costs exactly 0
-        if self.quality_loss is None:
-            negative, swap = self.focal_loss.negative(logits), self.focal_loss.swap(own_logits)
-        else:
-            negative = self.quality_loss.negative(logits)
-            swap = self.quality_loss.swap(own_logits, iou)
-        box_loss = self.box_loss(predictions.boxes, targets.boxes)
-        box_loss = box_loss + self._revival(predictions, distances, iou)
+        cls_loss = self.cls_loss.negative(logits)
+        cls_loss = cls_loss + torch.where(positive, self.cls_loss.swap(own_logits, iou), 0)
 
-        per_cell = {
-            "loss_af_cls": negative + torch.where(positive, swap, 0),
-            "loss_af_box_reg": torch.where(positive, box_loss, 0),
-        }
+        wanted_offsets = distances / self._pixels_per_offset(predictions.cells)
+        box_loss = self.box_loss(predictions.boxes, targets.boxes)
+        box_loss = box_loss + self.offsets.loss(predictions.box_outputs, wanted_offsets, iou)
+
+        per_cell = {"loss_af_cls": cls_loss, "loss_af_box_reg": torch.where(positive, box_loss, 0)}
         if predictions.centerness is not None:
             per_cell["loss_af_centerness"] = positive * binary_cross_entropy_with_logits(
                 predictions.centerness, centerness_targets(distances), reduction="none"
@@ -161,17 +163,6 @@ class FSAFHead(nn.Module):
 
     def box_loss(self, pred_boxes: Tensor, gt_boxes: Tensor) -> Tensor:
         return self.box_loss_weight * self.unweighted_box_loss(pred_boxes, gt_boxes)
-
-    def _revival(self, predictions: CellPredictions, distances: Tensor, iou: Tensor) -> Tensor:
-        """(N, R) zeros whose gradient raises each offset that is too short and stuck under a floor.
-
-        Under the offset's floor or the IoU's the box loss is flat, and a cell would stay there.
-        """
-        offsets = predictions.offsets
-        wanted = distances / (self.offset_normalizer * predictions.cells.stride[:, None])
-        stuck = (offsets < OFFSET_FLOOR) | (iou[..., None] < IOU_FLOOR)
-        too_short = wanted > offsets.clamp(min=OFFSET_FLOOR)
-        return torch.where(stuck & too_short, offsets.detach() - offsets, 0).sum(-1)
 
     def candidates(self, predictions: CellPredictions, per_level: int = 1000) -> list[Candidates]:
         """Each level's `per_level` best pairs of cell and class."""
@@ -204,12 +195,18 @@ class FSAFHead(nn.Module):
             instances.pred_boxes.clip(instances.image_size)
         return results
 
+    def _pixels_per_offset(self, cells: Cells) -> Tensor:
+        return self.offset_normalizer * cells.stride[:, None]
 
-def _output_conv(in_channels: int, out_channels: int, bias: float) -> nn.Conv2d:
-    conv = nn.Conv2d(in_channels, out_channels, kernel_size=3, padding=1)
-    assert conv.bias is not None
+    def _count(self, selection: Selection, objects: Objects) -> None:
+        if torch.is_grad_enabled():
+            self.tally.add_(selection.tally(objects, self.strides))
+
+
+def _output_conv(in_channels: int, bias: Tensor) -> nn.Conv2d:
+    conv = nn.Conv2d(in_channels, len(bias), kernel_size=3, padding=1)
     nn.init.normal_(conv.weight, std=0.01)
-    nn.init.constant_(conv.bias, bias)
+    conv.bias = nn.Parameter(bias.float())
     return conv
 
 

@@ -30,8 +30,8 @@ class FocalLoss:
         """The loss for target 1."""
         return (self.alpha if self.alpha >= 0 else 1) * _focused(-logits, self.gamma)
 
-    def swap(self, logits: Tensor) -> Tensor:
-        """What the loss gains when a logit's target turns from 0 to 1."""
+    def swap(self, logits: Tensor, quality: Tensor | None = None) -> Tensor:
+        """What the loss gains when a logit's target turns from 0 to 1, at any `quality`."""
         return self.positive(logits) - self.negative(logits[..., None])
 
 

@@ -4,27 +4,20 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, build_backbone, detector_postprocess
+from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, detector_postprocess
 from detectron2.structures import Instances
 from torch import Tensor
 
-from ..acceleration import GraphCache, autocast, compile_for_any_size, speed_up_layers
-from .anchor_branch import AnchorBranch, AnchorPredictions
-from .backbone import remove_relu_before_p7
+from ..acceleration import GraphCache, autocast, speed_up_layers
+from .anchor_branch import AnchorBranch, AnchorPredictions, anchor_grids
 from .batch import Images, Inputs, pad_images, pad_objects
 from .decoding import clipped, detections, merge
 from .guard import WeightsGuard
 from .head import FSAFHead
 from .losses import FocalLoss
 from .selection import Selection
-from .settings import (
-    check_model_settings,
-    fsaf_head_arguments,
-    level_shapes,
-    with_anchors_for_levels,
-)
+from .settings import model_arguments
 from .structures import Candidates, CellPredictions, Objects, flatten_level
-from .towers import Towers
 
 
 @META_ARCH_REGISTRY.register()
@@ -68,33 +61,12 @@ class FSAF(RetinaNet):
         self.clip_before_nms = clip_before_nms
         self.precision = precision
         self.weights_guard = WeightsGuard(self)
-        self.compile_prediction = compile_prediction
-        self.prediction_graphs = GraphCache()
+        self.prediction_graphs = GraphCache(compiled=compile_prediction)
         speed_up_layers(self, precision)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        check_model_settings(cfg)
-        cfg = with_anchors_for_levels(cfg)
-        # RetinaNet also builds a head of its own, which fails on GroupNorm in Detectron2 0.6.
-        without_norm = cfg.clone()
-        without_norm.MODEL.RETINANET.NORM = ""
-        try:
-            arguments = super().from_config(without_norm)
-        except KeyError:
-            level_shapes(cfg, build_backbone(cfg))  # explains it, if the cause is a missing level
-            raise
-        shapes = level_shapes(cfg, arguments["backbone"])
-        if not cfg.MODEL.FSAF.RELU_BEFORE_P7:
-            remove_relu_before_p7(arguments["backbone"])
-        anchor_free = cfg.MODEL.FSAF.ANCHOR_FREE
-        return arguments | {
-            "head": Towers(cfg, shapes),
-            "fsaf_head": FSAFHead(**fsaf_head_arguments(cfg, shapes)) if anchor_free else None,
-            "clip_before_nms": cfg.MODEL.FSAF.CLIP_BEFORE_NMS,
-            "precision": cfg.MODEL.FSAF.PRECISION,
-            "compile_prediction": cfg.MODEL.FSAF.COMPILE == "always",
-        }
+        return model_arguments(cfg)
 
     def forward(self, batched_inputs: Inputs) -> dict[str, Tensor] | list[dict[str, Instances]]:
         """Detectron2's model interface: losses in training, detections otherwise."""
@@ -102,10 +74,13 @@ class FSAF(RetinaNet):
             return self.compute_losses(*self.training_batch(batched_inputs))
         self.weights_guard.check()
         images = pad_images(batched_inputs, self.backbone.size_divisibility, self.device)
-        find = self._find_compiled if self.compile_prediction else self.find_candidates
         with torch.no_grad():
             candidates = self.prediction_graphs(
-                self, find, images, self.test_topk_candidates, variant=self.precision
+                self,
+                self.find_candidates,
+                images,
+                self.test_topk_candidates,
+                variant=self.precision,
             )
         found = detections(
             candidates,
@@ -123,11 +98,12 @@ class FSAF(RetinaNet):
         return images, pad_objects(batched_inputs, self.num_classes, self.device)
 
     def compute_losses(self, images: Images, objects: Objects) -> dict[str, Tensor]:
+        """The paper's total, L = L_ab + λ (L_af_cls + L_af_reg), term by term."""
         anchor_based, anchor_free = self.predict_densely(images)
         losses: dict[str, Tensor] = {}
         if self.anchor_branch and anchor_based:
             losses |= self.anchor_branch.losses(anchor_based, objects)
-        if self.fsaf_head and anchor_free:  # select levels, build targets, score
+        if self.fsaf_head and anchor_free:
             losses |= self.fsaf_head.compute_losses(anchor_free, objects)
         return losses
 
@@ -151,10 +127,6 @@ class FSAF(RetinaNet):
             found += self.fsaf_head.candidates(anchor_free, per_level)
         return merge([clipped(x, images.sizes) for x in found] if self.clip_before_nms else found)
 
-    def _find_compiled(self, images: Images, per_level: int) -> Candidates:
-        # PyTorch keeps the compiled code. A stored wrapper would keep the model from being copied.
-        return compile_for_any_size(self.find_candidates)(images, per_level)
-
     def predict_densely(
         self, images: Images
     ) -> tuple[AnchorPredictions | None, CellPredictions | None]:
@@ -170,9 +142,8 @@ class FSAF(RetinaNet):
     def _predict_from_anchors(
         self, cls_features: list[Tensor], box_features: list[Tensor]
     ) -> AnchorPredictions:
-        anchors = zip(self.anchor_generator(cls_features), cls_features, strict=True)
         return AnchorPredictions(
-            [boxes.tensor.view(*x.shape[-2:], -1, 4) for boxes, x in anchors],
+            anchor_grids(self.anchor_generator, cls_features),
             [flatten_level(self.head.cls_score(x), self.num_classes) for x in cls_features],
             [flatten_level(self.head.bbox_pred(x), 4) for x in box_features],
         )

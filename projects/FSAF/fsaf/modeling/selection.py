@@ -54,13 +54,13 @@ SelectionRule = Callable[[Choice], Tensor]
 
 @SELECTION_REGISTRY.register()
 def online(choice: Choice) -> Tensor:
-    """The paper's rule: the level on which the object's loss is least."""
+    """The paper's rule: l* = argmin over l of L_FL(l) + L_IoU(l), each a mean over its cells."""
     return choice.mean_per_level(choice.class_costs() + choice.box_costs())
 
 
 @SELECTION_REGISTRY.register()
 def heuristic(choice: Choice) -> Tensor:
-    """The paper's ablation: the level that FPN's rule gives to a box of this size."""
+    """The paper's ablation, which is FPN's rule: l' = floor(5 + log2(√(wh) / 224))."""
     return _distance_from_fpn_level(choice.objects, choice.predictions.cells.level_strides)
 
 

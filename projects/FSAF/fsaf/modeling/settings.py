@@ -1,11 +1,11 @@
-"""Reads the model's config keys, and refuses values that it could not honour."""
+"""Turns the model's config keys into arguments, and refuses values that it could not honour."""
 
 import math
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import Backbone
+from detectron2.modeling import Backbone, RetinaNet, build_backbone
 
 from ..acceleration import COMPILE_MODES, PRECISIONS
 from ..config import (
@@ -19,11 +19,38 @@ from ..config import (
 )
 from ..errors import UserError
 from .anchor_branch import BOX_LOSS_TYPES
-from .head import CLS_LOSSES
+from .backbone import remove_relu_before_p7
+from .head import CLS_LOSSES, FSAFHead
 from .losses import BOX_LOSSES
 from .selection import SELECTION_REGISTRY
+from .towers import Towers
 
+FINITE: Requirement = (math.isfinite, "a finite number")
 OFF: Requirement = (lambda value: not value, "off, since FSAF detects boxes only")
+
+
+def model_arguments(cfg: CfgNode) -> dict[str, Any]:
+    """The arguments of the META_ARCH "FSAF"."""
+    check_model_settings(cfg)
+    cfg = with_anchors_for_levels(cfg)
+    # RetinaNet also builds a head of its own, which fails on GroupNorm in Detectron2 0.6.
+    without_norm = cfg.clone()
+    without_norm.MODEL.RETINANET.NORM = ""
+    try:
+        arguments = RetinaNet.from_config(without_norm)
+    except KeyError:
+        level_shapes(cfg, build_backbone(cfg))  # explains it, if the cause is a missing level
+        raise
+    shapes, fsaf = level_shapes(cfg, arguments["backbone"]), cfg.MODEL.FSAF
+    if not fsaf.RELU_BEFORE_P7:
+        remove_relu_before_p7(arguments["backbone"])
+    return arguments | {
+        "head": Towers(cfg, shapes),
+        "fsaf_head": FSAFHead(**fsaf_head_arguments(cfg, shapes)) if fsaf.ANCHOR_FREE else None,
+        "clip_before_nms": fsaf.CLIP_BEFORE_NMS,
+        "precision": fsaf.PRECISION,
+        "compile_prediction": fsaf.COMPILE == "always",
+    }
 
 
 def check_model_settings(cfg: CfgNode) -> None:
@@ -44,7 +71,8 @@ def check_model_settings(cfg: CfgNode) -> None:
             "MODEL.FSAF.CLS_LOSS": one_of(CLS_LOSSES),
             "MODEL.FSAF.BOX_LOSS": one_of(BOX_LOSSES),
             "MODEL.FSAF.BOX_LOSS_WEIGHT": POSITIVE,
-            "MODEL.FSAF.BOX_BIAS": (math.isfinite, "a finite number"),
+            "MODEL.FSAF.BOX_BINS": (lambda bins: bins == 0 or bins > 1, "0, or 2 or more"),
+            "MODEL.FSAF.BOX_BIAS": POSITIVE if cfg.MODEL.FSAF.BOX_BINS else FINITE,
             "MODEL.FSAF.CELL_CENTER": one_of([0.0, 0.5]),
             "MODEL.FSAF.PRECISION": one_of(PRECISIONS),
             "MODEL.FSAF.COMPILE": one_of(COMPILE_MODES),
@@ -113,6 +141,7 @@ def fsaf_head_arguments(cfg: CfgNode, shapes: list[ShapeSpec]) -> dict[str, Any]
         "cls_loss": fsaf.CLS_LOSS,
         "box_loss": fsaf.BOX_LOSS,
         "box_loss_weight": fsaf.BOX_LOSS_WEIGHT,
+        "box_bins": fsaf.BOX_BINS,
         "centerness": fsaf.CENTERNESS,
         "box_bias": fsaf.BOX_BIAS,
         "cell_center": fsaf.CELL_CENTER,

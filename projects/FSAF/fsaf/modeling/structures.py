@@ -105,7 +105,7 @@ class CellPredictions(NamedTuple):
 
     cells: Cells
     logits: Tensor  # (N, R, K)
-    offsets: Tensor  # (N, R, 4): left, top, right, bottom as the convolution gives them
+    box_outputs: Tensor  # (N, R, 4 or 4 × bins): as the convolution gives them
     boxes: Tensor  # (N, R, 4)
     centerness: Tensor | None  # (N, R) logits
 

@@ -1,0 +1,71 @@
+"""Reading a config: by name, from a file, or from a checkpoint's text."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+
+from ..errors import UserError
+from .keys import default_config
+from .overrides import apply_overrides, flatten, set_key
+
+SHIPPED_CONFIGS = Path(__file__).parents[1] / "configs"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(SHIPPED_CONFIGS.rglob("[!B]*.yaml"))}  # no Base-
+
+
+def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """A yaml file or a shipped config, with KEY VALUE overrides. No code in the file is run."""
+    shipped = shipped_configs()
+    file = Path(name_or_file)
+    if not file.is_file():
+        name = str(name_or_file).removesuffix(".yaml")
+        if name not in shipped:
+            close = ", ".join(difflib.get_close_matches(Path(name).name, shipped, cutoff=0))
+            raise UserError(f"{name_or_file} is no file and no shipped config, such as {close}.")
+        file = shipped[name]
+    cfg = default_config()
+    try:
+        values = CfgNode.load_yaml_with_base(str(file), allow_unsafe=False)
+        settings = list(flatten(values))
+    except yaml.constructor.ConstructorError as error:
+        raise UserError(_code_in_yaml(file, error)) from error
+    except (
+        yaml.YAMLError,
+        OSError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        AssertionError,
+    ) as error:
+        raise UserError(f"{file} is not a config of plain YAML keys and values: {error}") from error
+    for key, value in settings:
+        set_key(cfg, key, value, f"{file}: ")
+    apply_overrides(cfg, overrides)
+    return cfg
+
+
+def _code_in_yaml(file: Path, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    place = f"{mark.name}, line {mark.line + 1}," if mark else str(file)
+    message = f"{place} is not plain YAML, and no code in a config is run: {error.problem}."
+    if "apply:eval" not in str(error.problem):
+        return message
+    sizes = [[round(2**n * 2 ** (i / 3), 6) for i in range(3)] for n in range(5, 10)]
+    return f"{message} For RetinaNet's own anchors, write SIZES: {sizes}"
+
+
+def parse_config(text: str, source: Path) -> CfgNode:
+    """A config that training wrote, set to run on this machine's device."""
+    cfg = default_config()
+    known = dict(flatten(cfg))
+    for key, value in flatten(yaml.safe_load(text)):
+        # Other versions of Detectron2, and other projects, add keys that this one does not read.
+        if key != "MODEL.DEVICE" and key in known:
+            set_key(cfg, key, value, f"{source}: ")
+    return cfg
