@@ -3,13 +3,14 @@ import shutil
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from fsaf.cli import main
 from fsaf.data.scenes import write_scenes
 from helpers import as_list
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("first_failure", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
 
 

@@ -34,14 +34,14 @@ def has_gpu() -> bool:
         return False
 
 
-def create(prefix: Path, build: str) -> None:
+def create(prefix: Path, build: str, environment: str) -> None:
     """The build is named, because a solver that is left to choose may take the CPU's on a GPU."""
     shutil.rmtree(prefix, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, ENVIRONMENT.name)
         # This spelling of a version and a build is the one that both solvers take.
         spec = rf"- detectron2 \1.* {build}*"
-        file.write_text(re.sub(r"- detectron2=(\S+)", spec, ENVIRONMENT.read_text()))
+        file.write_text(re.sub(r"- detectron2=(\S+)", spec, environment))
         (create_with_micromamba if shutil.which("micromamba") else create_with_rattler)(
             prefix, file
         )
@@ -84,7 +84,7 @@ def main(prefix: Path, recipe: str) -> None:
         print(f"Building the environment in {prefix}. This happens once.", flush=True)
         os.environ.update(PIP_ROOT_USER_ACTION="ignore", PYTHONNOUSERSITE="1")
         try:
-            create(prefix, "cuda" if has_gpu() else "cpu")
+            create(prefix, "cuda" if has_gpu() else "cpu", ENVIRONMENT.read_text())
         except Exception:  # Each solver has errors of its own.
             if has_gpu():
                 print("The CUDA build failed. For the CPU's, set CONDA_OVERRIDE_CUDA=''.")

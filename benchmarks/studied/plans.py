@@ -37,11 +37,6 @@ ROWS = {
     "FCOS": _shipped("fcos_R_50_FPN_1x"),
     "Anchor-free with centre-ness": _shipped("fsaf_anchor_free_centerness_R_50_FPN_1x"),
     "FSAF+": _shipped(PLUS),
-    "FSAF+ without bins": Row(
-        "plus_without_bins",
-        PLUS,
-        ("MODEL.FSAF.BOX_BINS", 0, "MODEL.FSAF.OFFSET_NORMALIZER", 2, "MODEL.FSAF.BOX_BIAS", 1),
-    ),
 }
 STUDIES = {
     "ablation": list(ROWS)[:7],
@@ -52,7 +47,7 @@ STUDIES = {
         "Anchor-free with centre-ness",
     ],
     "levels": ["Anchor-free, online", "Both branches, online"],
-    "plus": ["MMDetection's FSAF", "MMDetection's GFL", "FSAF+ without bins", "FSAF+"],
+    "plus": ["MMDetection's FSAF", "MMDetection's GFL", "FSAF+"],
 }
 
 
@@ -117,8 +112,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 FOR_PLUS: dict[str, dict[str, Any]] = {
     "paper": {},
     "resnet50": {
-        "INPUT.MIN_SIZE_TRAIN": [384, 448, 512, 576, 640],
-        "INPUT.MAX_SIZE_TRAIN": 864,
+        "INPUT.MIN_SIZE_TRAIN": [360, 416, 480, 544, 624],
+        "INPUT.MAX_SIZE_TRAIN": 832,
         "INPUT.WINDOW": 544,  # the area of 480×640
         "SOLVER.BASE_LR": 0.002,
     },
@@ -127,5 +122,6 @@ FOR_PLUS: dict[str, dict[str, Any]] = {
         "INPUT.MIN_SIZE_TRAIN": [264, 304, 352, 400, 456],
         "INPUT.MAX_SIZE_TRAIN": 672,
         "INPUT.WINDOW": 256,
+        "SOLVER.LR_SCHEDULER_NAME": "WarmupFlatLinearLR",
     },
 }

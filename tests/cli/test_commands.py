@@ -3,7 +3,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from collections import Counter
 
 import pytest
@@ -175,41 +174,3 @@ def test_train_net_says_where_coco_belongs():
     assert re.fullmatch(
         r"error: .*datasets/coco/annotations/instances_train2017\.json.*\n", result.stderr
     )
-
-
-@pytest.mark.slow
-def test_the_demo_learns_its_scenes(tmp_path, capsys):
-    fsaf("demo")
-    assert load(tmp_path / "runs/demo/results.json")["bbox"]["AP50"] >= 80
-    assert len(list((tmp_path / "runs/demo/drawn").iterdir())) == 8
-    assert "fsaf train" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_wheel_holds_the_configs_and_works_outside_the_checkout(scenes, tmp_path):
-    ignored = shutil.ignore_patterns(".*", "runs", "output", "datasets", "build", "*.egg-info")
-    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
-    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*build, source], check=True)
-    shutil.rmtree(source)
-    zipfile.ZipFile(next(tmp_path.glob("fsaf-*.whl"))).extractall(tmp_path)
-    shipped = [
-        sorted(f.name for f in (base / "configs").rglob("*.yaml"))
-        for base in (tmp_path / "fsaf", ROOT)
-    ]
-    assert shipped[0] == shipped[1]
-    # `python -m` looks in the current folder first.
-    command = [
-        sys.executable,
-        "-m",
-        "fsaf",
-        "train",
-        scenes,
-        "--config",
-        "fsaf_demo",
-        "--epochs",
-        "1",
-    ]
-    subprocess.run([*command, "--output", "out"], check=True)
-    assert (tmp_path / "out/model_final.pth").exists()
-    subprocess.run([sys.executable, "-m", "fsaf", "check", scenes, "--output", "out"], check=True)

@@ -123,22 +123,28 @@ def test_d11_the_caps_rise_to_fit_a_crowded_picture(run, own_scenes, tmp_path, c
 
 
 @pytest.mark.parametrize(
-    ("side", "overrides", "sizes"),
+    ("picture", "small", "large", "overrides", "size"),
     [
-        (12, {}, (256, 352)),
-        (20, {}, (192, 264)),
-        (200, {}, (160, 220)),
-        (200, {"INPUT.MIN_SIZE_TEST": 300}, (256, 300)),
+        (416, 14, 200, {}, 416),
+        (416, 19, 200, {}, 312),  # large objects need fewer pixels
+        (416, 200, 200, {}, 260),
+        (416, 14, 400, {}, 364),  # and must fit in a window
+        (416, 4, 20, {}, 416),  # no detail is to be had
+        (1664, 28, 100, {}, 832),  # tiny objects need more
+        (3328, 8, 100, {}, 1664),
+        (1664, 8, 910, {}, 624),
+        (1664, 28, 100, {"INPUT.WINDOW": 0}, 416),
+        (416, 200, 200, {"INPUT.MIN_SIZE_TEST": 416}, 416),
     ],
 )
-def test_the_small_config_shrinks_its_input_only_for_large_objects(
-    tmp_path, side, overrides, sizes
+def test_the_small_config_scales_its_input_to_the_objects(
+    tmp_path, picture, small, large, overrides, size
 ):
-    boxes = [("cat", (0, 0, 300, 300))] * 20 + [("rare", (0, 0, side, side))]
-    data = export("labelme", {"train": {"a": ((352, 352), boxes)}}, tmp_path / "data")
+    boxes = [("cat", (0, 0, large, large))] * 20 + [("rare", (0, 0, small, small))]
+    data = export("labelme", {"train": {"a": ((picture, picture), boxes)}}, tmp_path / "data")
     settings = {"DATASETS.TRAIN": [str(data)], "DATASETS.TEST": []} | overrides
     cfg = plan_training(load_config("fsaf_plus_R_18_small", as_list(settings)), 1)
-    assert sizes == (*cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MIN_SIZE_TEST)
+    assert cfg.INPUT.MIN_SIZE_TEST == cfg.INPUT.MIN_SIZE_TRAIN[2] == size
     assert plan_training(cfg, 1) == cfg
 
 

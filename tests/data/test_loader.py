@@ -9,6 +9,7 @@ from PIL import Image
 import fsaf
 from fsaf import UserError
 from fsaf.data import build_train_loader, pictures, read_picture
+from fsaf.data.loader import SAMPLERS, repeats_by_objects
 from fsaf.data.mapper import Mapper
 from fsaf.data.scenes import generate_scene
 from helpers import edit_json, tiny_config
@@ -43,7 +44,7 @@ def test_m1_a_picture_with_only_crowd_boxes_trains_as_background(own_scenes, on_
     assert [entry["image_id"] for entry in epoch if len(entry["instances"])] == [1]
 
 
-@pytest.mark.parametrize("sampler", ["TrainingSampler", "RepeatFactorTrainingSampler"])
+@pytest.mark.parametrize("sampler", SAMPLERS)
 def test_a_batch_depends_on_seed_and_step_and_not_on_workers(on_scenes, sampler):
     def pictures(settings, start):
         settings |= {"DATALOADER.SAMPLER_TRAIN": sampler, "DATALOADER.REPEAT_THRESHOLD": 0.9}
@@ -54,6 +55,13 @@ def test_a_batch_depends_on_seed_and_step_and_not_on_workers(on_scenes, sampler)
     whole = pictures({}, 0)
     assert pictures({"DATALOADER.NUM_WORKERS": 2}, 3) == whole[6:]
     assert pictures({"SEED": 2}, 0) != whole
+
+
+def test_pictures_with_more_and_rarer_objects_come_oftener():
+    objects = [[{"category_id": 0}] * 7, [{"category_id": 5}], [{"category_id": 5, "iscrowd": 1}]]
+    roots = np.sqrt([0.3 + 7 * (4 / 7) ** 0.5, 0.3 + 2, 0.3])  # The average class has 4 objects.
+    repeats = repeats_by_objects([{"annotations": x} for x in objects])
+    assert repeats.tolist() == pytest.approx(3 * roots / roots.sum())
 
 
 @pytest.mark.parametrize(

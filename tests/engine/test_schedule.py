@@ -40,6 +40,22 @@ def test_r6_the_schedule_follows_the_batch_and_the_length(settings, expected):
     assert schedule(fitted(settings)) == expected
 
 
+@pytest.mark.parametrize(
+    ("pictures", "settings", "steps"),
+    [
+        (10, {}, 250),
+        (100, {}, 2000),
+        (100, {BATCH: 8}, 1000),
+        (1000, {}, 5000),
+        (100_000, {}, 90_000),
+        (100, {"SOLVER.EPOCHS": 2}, 50),
+        (10, {LENGTH: 900}, 900),
+    ],
+)
+def test_the_plus_recipes_length_follows_the_data(pictures, settings, steps):
+    assert schedule(fitted(settings, "fsaf_plus_R_18_small", pictures))[2] == steps
+
+
 def test_a_rate_that_a_program_sets_stands():
     cfg = load_config("fsaf_R_50_FPN_1x", ["DATASETS.TEST", ()])
     cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR = 4, 0.003

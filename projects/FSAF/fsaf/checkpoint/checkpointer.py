@@ -65,7 +65,9 @@ class Checkpointer(DetectionCheckpointer):
         finally:
             self._fine_tuning = False
         parts = (".".join(key.split(".")[:2]) for key in self.unfilled)
-        fresh = dict.fromkeys(re.sub(r"backbone\.(fpn_|top_).*", "the pyramid", x) for x in parts)
+        fresh = dict.fromkeys(
+            re.sub(r"backbone\.(fpn_|top_).*|bottom_up_path.*", "the pyramid", x) for x in parts
+        )
         if path:
             logger.info(f"Loaded {path}." + f" Starting fresh: {some_of(fresh, 8)}." * bool(fresh))
 

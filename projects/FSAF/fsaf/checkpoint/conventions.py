@@ -28,7 +28,7 @@ CAFFE = {  # Detectron2's defaults, and its model zoo's
 }
 OF_OUR_HEAD = [
     f"MODEL.FSAF.{key}"
-    for key in ("OFFSET_NORMALIZER", "BOX_BINS", "CELL_CENTER", "RELU_BEFORE_P7")
+    for key in ("OFFSET_NORMALIZER", "BOX_BINS", "CELL_CENTER", "RELU_BEFORE_P7", "BOTTOM_UP_PATH")
 ]
 # A user may train on with other anchors on purpose, so these are taken but never insisted on.
 OF_ANCHORS = [

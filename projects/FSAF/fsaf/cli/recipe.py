@@ -34,6 +34,6 @@ def _fitting(weights: Path, default: CfgNode) -> CfgNode:
     if all(key.endswith(_OF_THE_RUN) for key in differences(own.MODEL, default.MODEL)):
         return default
     # Its network and recipe, without what belonged to its data.
-    own.SOLVER.EPOCHS, own.SOLVER.MAX_ITER = DEFAULT_EPOCHS, 0
+    own.SOLVER.EPOCHS, own.SOLVER.MAX_ITER = -1 if own.INPUT.WINDOW else DEFAULT_EPOCHS, 0
     own.TEST.EVAL_PERIOD, own.SEED = -1, -1
     return own

@@ -32,6 +32,7 @@ def add_keys(cfg: CfgNode) -> None:
     fsaf.BOX_BINS = 0
     fsaf.BOX_BIAS = 0.1
     fsaf.CENTERNESS = False
+    fsaf.BOTTOM_UP_PATH = False
     fsaf.CELL_CENTER = 0.5  # in strides; these three are otherwise in MMDetection
     fsaf.RELU_BEFORE_P7 = True
     fsaf.CLIP_BEFORE_NMS = False
@@ -43,6 +44,7 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.SOLVER.OPTIMIZER = "sgd"
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     cfg.SOLVER.MAX_GRAD_NORM = 0.0
+    cfg.SOLVER.AVERAGE_WEIGHTS = False
     cfg.SOLVER.EPOCHS = 0
     cfg.SOLVER.IMS_PER_PASS = 0
     cfg.SOLVER.PATIENCE = 0

@@ -1,10 +1,12 @@
 """Data loaders. A training batch depends on the seed and the step alone, so a run can resume."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
     DatasetFromList,
@@ -27,7 +29,8 @@ from .catalog import Record, records_of, registered_name
 from .mapper import Mapper
 from .workers import Loader, ready_to_send
 
-SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler")
+SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler", "ObjectSampler")
+BACKGROUND_WORTH = 0.3  # in objects of an average class
 Draw = tuple[int, tuple[int, ...]]  # a picture's index, and the seed of its augmentation
 
 
@@ -45,6 +48,8 @@ class TrainingBatches:
             self._repeats = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
                 records, cfg.DATALOADER.REPEAT_THRESHOLD
             )
+        elif cfg.DATALOADER.SAMPLER_TRAIN == "ObjectSampler":
+            self._repeats = repeats_by_objects(records)
 
     def __iter__(self) -> Iterator[list[Draw]]:
         if self._repeats is None:
@@ -54,6 +59,20 @@ class TrainingBatches:
         batches = enumerate(GroupedBatchSampler(order, self._groups, self._size))
         for step, batch in itertools.islice(batches, self.start, None):
             yield [(index, (self.seed, step, comm.get_rank(), n)) for n, index in enumerate(batch)]
+
+
+def repeats_by_objects(records: list[Record]) -> torch.Tensor:
+    """How often an epoch shows each picture: the more objects it has and the rarer, the oftener."""
+    classes = [
+        [a["category_id"] for a in record.get("annotations", []) if not a.get("iscrowd")]
+        for record in records
+    ]
+    counts = Counter(itertools.chain.from_iterable(classes))
+    worth = {k: (counts.total() / len(counts) / count) ** 0.5 for k, count in counts.items()}
+    repeats = torch.tensor(
+        [BACKGROUND_WORTH + sum(worth[k] for k in own) for own in classes]
+    ).sqrt()
+    return repeats / repeats.mean()
 
 
 class _Augmented(Dataset[Record]):

@@ -21,7 +21,7 @@ from ..data.augmentation import CROPS, FLIPS
 from ..data.loader import SAMPLERS
 from ..modeling import FCOS, FSAF
 from .fit_to_data import raise_cap, scale_input, set_classes
-from .optimizer import OPTIMIZERS
+from .optimizer import LR_SCHEDULERS, OPTIMIZERS
 from .schedule import fit_schedule
 
 
@@ -89,7 +89,7 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
             lambda on: not on or solver.OPTIMIZER == "sgd",
             "False, except with SGD",
         ),
-        "SOLVER.LR_SCHEDULER_NAME": one_of(["WarmupMultiStepLR", "WarmupCosineLR"]),
+        "SOLVER.LR_SCHEDULER_NAME": one_of(LR_SCHEDULERS),
         "SOLVER.BASE_LR": NOT_NEGATIVE,
         "SOLVER.BACKBONE_LR_FACTOR": NOT_NEGATIVE,
         "SOLVER.MAX_GRAD_NORM": NOT_NEGATIVE,

@@ -8,12 +8,13 @@ from ..config import SCHEDULE_KEYS
 from ..data import test_records
 from ..data.augmentation import usual_pixels
 from ..errors import UserError
+from .optimizer import FLAT_LINEAR, FLAT_SHARE
 from .step import pass_size
 
 VALIDATION_SHARE = 0.03  # of the run's time
 LEAST_VALIDATIONS, MOST_VALIDATIONS = 3, 20
 # For SOLVER.EPOCHS -1. A new head needs a number of steps, however few the pictures.
-ENOUGH_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 2800, 24, 100
+ENOUGH_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 2000, 20, 100
 
 
 def fit_schedule(cfg: CfgNode, pictures: int, processes: int) -> None:
@@ -80,7 +81,9 @@ def describe_schedule(cfg: CfgNode, pictures: int, processes: int) -> str:
     epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / pictures
 
     decay = "falls along a cosine"
-    if solver.LR_SCHEDULER_NAME == "WarmupMultiStepLR":
+    if solver.LR_SCHEDULER_NAME == FLAT_LINEAR:
+        decay = f"falls to 0 from step {round(FLAT_SHARE * solver.MAX_ITER)} on"
+    elif solver.LR_SCHEDULER_NAME == "WarmupMultiStepLR":
         milestones = " and ".join(map(str, solver.STEPS))
         decay = f"is multiplied by {solver.GAMMA:g} at {milestones}" if milestones else "stays"
     period = cfg.TEST.EVAL_PERIOD

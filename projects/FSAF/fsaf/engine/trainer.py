@@ -37,10 +37,11 @@ from ..inference import as_detector
 from ..modeling import FSAF
 from ..report import write_report
 from . import resuming
+from .averaging import WeightAverage
 from .hooks import LossRecorder, PreciseBN, ProgressBar, Writer
 from .interruption import Interruption
 from .level_hooks import LevelShares, LevelTracker
-from .optimizer import build_optimizer
+from .optimizer import build_lr_scheduler, build_optimizer
 from .plan import plan_training
 from .run_folder import evaluation_folder, evaluation_folders, refuse_to_overwrite, taking_over
 from .schedule import describe_schedule
@@ -90,7 +91,8 @@ class Trainer(DefaultTrainer):
         self.process_states = [process_state(model)]  # of all processes, when a save is near
         self._may_continue, self._saved_steps = False, 0
         self._losses = LossRecorder()
-        self.register_hooks([self._losses, *self.build_hooks()])
+        self.average = WeightAverage(model, solver.AVERAGE_WEIGHTS)
+        self.register_hooks([self._losses, self.average, *self.build_hooks()])
 
     def build_hooks(self) -> list[HookBase | None]:
         """The writers come last, as in Detectron2. Checkpoints are saved after all the hooks."""
@@ -226,7 +228,8 @@ class Trainer(DefaultTrainer):
     def _save_after(self, done: int) -> None:
         name = FINAL if done == self.max_iter else f"model_{done - 1:07d}.pth"
         threshold = self.validation.display_threshold
-        self.checkpointer.save(Path(name).stem, iteration=done - 1, display_threshold=threshold)
+        with self.average.in_use():
+            self.checkpointer.save(Path(name).stem, iteration=done - 1, display_threshold=threshold)
         self.checkpointer.prune(done - 1, self.cfg.SOLVER.KEEP_CHECKPOINTS)
         self._saved_steps = done
 
@@ -245,6 +248,10 @@ class Trainer(DefaultTrainer):
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         return build_optimizer(cfg, model)
+
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+        return build_lr_scheduler(cfg, optimizer)
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:

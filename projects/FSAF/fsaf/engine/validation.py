@@ -112,12 +112,13 @@ class Validation(HookBase):
 
     def _validate(self, done: int) -> None:
         model = self.trainer.model
-        share_weights(model)
-        losses = self._loss(model)
-        with leaving_training_alone(model):
-            results = self.trainer._last_eval_results = self.trainer.test(self._cfg, model)
-        if results:
-            self._record(done, results, losses)
+        with self.trainer.average.in_use():
+            share_weights(model)
+            losses = self._loss(model)
+            with leaving_training_alone(model):
+                results = self.trainer._last_eval_results = self.trainer.test(self._cfg, model)
+            if results:
+                self._record(done, results, losses)
         ap, self.display_threshold = comm.all_gather((headline(results), _threshold(results)))[0]
         self._validated_after = done
         if not math.isnan(ap):

@@ -6,7 +6,7 @@ import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, detector_postprocess
 from detectron2.structures import Instances
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..acceleration import GraphCache, autocast, speed_up_layers
 from .anchor_branch import AnchorBranch, AnchorPredictions, anchor_grids
@@ -33,6 +33,7 @@ class FSAF(RetinaNet):
         self,
         *,
         fsaf_head: FSAFHead | None,
+        bottom_up_path: nn.Module | None = None,
         clip_before_nms: bool = False,
         precision: str = "auto",
         compile_prediction: bool = False,
@@ -42,12 +43,14 @@ class FSAF(RetinaNet):
 
         Args:
             fsaf_head: the anchor-free branch, or None for RetinaNet's alone.
+            bottom_up_path: a module between the pyramid and the towers.
             clip_before_nms: whether NMS compares only the parts of boxes inside the picture.
             precision: the network's number type: "auto", "bfloat16" or "float32".
             compile_prediction: whether `find_candidates` is compiled at its first call.
         """
         super().__init__(**kwargs)
         self.fsaf_head = fsaf_head
+        self.bottom_up_path = bottom_up_path or nn.Identity()
         self.anchor_branch = None
         if hasattr(self.head, "cls_score"):
             self.anchor_branch = AnchorBranch(
@@ -132,8 +135,9 @@ class FSAF(RetinaNet):
     ) -> tuple[AnchorPredictions | None, CellPredictions | None]:
         """The network: the outputs of the anchor-based and of the anchor-free branch."""
         with autocast(self.device, self.precision):
-            pyramid = self.backbone(images.normalized(self.pixel_mean, self.pixel_std))
-            towers = self.head([pyramid[name] for name in self.head_in_features])
+            features = self.backbone(images.normalized(self.pixel_mean, self.pixel_std))
+            pyramid = self.bottom_up_path([features[name] for name in self.head_in_features])
+            towers = self.head(pyramid)
             return (
                 self._predict_from_anchors(*towers) if self.anchor_branch else None,
                 self.fsaf_head(*towers) if self.fsaf_head else None,

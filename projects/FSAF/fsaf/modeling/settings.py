@@ -20,6 +20,7 @@ from ..config import (
 from ..errors import UserError
 from .anchor_branch import BOX_LOSS_TYPES
 from .backbone import remove_relu_before_p7
+from .bottom_up_path import BottomUpPath
 from .head import CLS_LOSSES, FSAFHead
 from .losses import BOX_LOSSES
 from .selection import SELECTION_REGISTRY
@@ -47,6 +48,7 @@ def model_arguments(cfg: CfgNode) -> dict[str, Any]:
     return arguments | {
         "head": Towers(cfg, shapes),
         "fsaf_head": FSAFHead(**fsaf_head_arguments(cfg, shapes)) if fsaf.ANCHOR_FREE else None,
+        "bottom_up_path": BottomUpPath(shapes) if fsaf.BOTTOM_UP_PATH else None,
         "clip_before_nms": fsaf.CLIP_BEFORE_NMS,
         "precision": fsaf.PRECISION,
         "compile_prediction": fsaf.COMPILE == "always",

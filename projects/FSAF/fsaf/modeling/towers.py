@@ -31,9 +31,9 @@ class Towers(RetinaNetHead):
 
 def tower_norm(norm: Any) -> Any:
     """MODEL.RETINANET.NORM, in a form that `RetinaNetHead` takes."""
-    return _group_norm if norm == "GN" else norm
+    return group_norm if norm == "GN" else norm
 
 
-def _group_norm(channels: int) -> nn.GroupNorm:
+def group_norm(channels: int) -> nn.GroupNorm:
     """32 groups, or fewer to keep 8 channels in each. Detectron2 0.6 also tries it on 1 channel."""
     return nn.GroupNorm(math.gcd(32, channels, max(1, channels // 8)), channels)

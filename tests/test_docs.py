@@ -1,0 +1,69 @@
+"""The manual's links lead somewhere, its commands parse and its programs run."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import fsaf
+from fsaf.cli import build_parser
+from fsaf.config import default_config, flatten
+from helpers import ROOT, TINY, as_list, logged
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@each_page
+def test_links(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert links
+    for name, anchor in links:
+        file = page.parent / (name or page.name)
+        assert file.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+def test_commands_parse_and_keys_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    commands = re.findall(r"^    (?:\./run )?fsaf (.*)", text, re.MULTILINE)
+    assert len(commands) > 10
+    for command in commands:
+        words = shlex.split(re.sub(r"[][]", "", re.sub(r"\b(N|T|PIXELS)\b", "1", command)), True)
+        _, rest = build_parser().parse_known_args(words)
+        assert not [word for word in rest if word.startswith("--")]
+    known = dict(flatten(default_config()))
+    for key in re.findall(r"\b(?:MODEL|SOLVER|INPUT|TEST|DATALOADER)(?:\.[A-Z_\d]+)+", text):
+        assert any(f"{name}.".startswith(f"{key}.") for name in known), key
+
+
+@pytest.mark.parametrize("page", ["prediction.md", "extending.md"])
+def test_programs_run(page, run, scenes, tmp_path):
+    (tmp_path / "runs/demo").mkdir(parents=True)
+    for file in run.iterdir():
+        (tmp_path / "runs/demo" / file.name).symlink_to(file)
+    (tmp_path / "runs/demo/scenes").symlink_to(scenes)
+    programs = [x for x in blocks(page, "python") if "onnxruntime" not in x]  # see test_export
+    assert len(programs) == 2
+    subprocess.run([sys.executable, "-c", "\n".join(programs)], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("trainer", ["fsaf.Trainer", "DefaultTrainer"])
+def test_a_retinanet_script_becomes_fsaf(trainer, scenes, tmp_path):
+    (diff,) = blocks("training.md", "diff")
+    program = "\n".join(line[1:] for line in diff.splitlines() if not line.startswith("-"))
+    settings = TINY | {"OUTPUT_DIR": str(tmp_path), "SOLVER.BASE_LR": 1e-5}
+    settings |= {"DATASETS.TRAIN": (fsaf.register_dataset(scenes)["train"],), "DATASETS.TEST": ()}
+    program = re.sub(r"\.\.\..*", f"cfg.merge_from_list({as_list(settings)})", program)
+    imports = "from detectron2 import model_zoo\nfrom detectron2.config import get_cfg\n"
+    imports += "from detectron2.engine import DefaultTrainer\n"
+    exec(imports + program.replace("fsaf.Trainer", trainer), {})
+    assert {"loss_cls", "loss_af_cls"} <= {key for row in logged(tmp_path) for key in row}
