@@ -12,6 +12,7 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 
 from ..data import training_records
+from ..data.augmentation import usual_pixels
 from ..data.mapper import Mapper
 from ..files import write_json
 from ..modeling import FSAF, FSAFHead
@@ -55,6 +56,7 @@ class LevelTracker(HookBase):
         self._file = Path(cfg.OUTPUT_DIR, LEVELS_FILE)
         steps = cfg.SOLVER.MAX_ITER
         trained_on = steps * cfg.SOLVER.IMS_PER_BATCH / comm.get_world_size()
+        trained_on *= usual_pixels(cfg.INPUT, True) / usual_pixels(cfg.INPUT, False)  # by area
         budget = np.clip(USEFUL_BUDGET, trained_on / 100, trained_on / 40)
         looks = int(np.clip(math.sqrt(budget), 4, MOST_LOOKS))
         pictures = int(np.clip(budget / looks, 2, MOST_PICTURES))

@@ -12,7 +12,7 @@ from .optimizer import FLAT_LINEAR, FLAT_SHARE
 from .step import pass_size
 
 VALIDATION_SHARE = 0.03  # of the run's time
-LEAST_VALIDATIONS, MOST_VALIDATIONS = 3, 20
+LEAST_VALIDATIONS, MOST_VALIDATIONS = 2, 20
 # For SOLVER.EPOCHS -1. A new head needs a number of steps, however few the pictures.
 ENOUGH_STEPS, LEAST_EPOCHS, MOST_EPOCHS = 2000, 20, 100
 

@@ -1,0 +1,58 @@
+"""Run folders of each format version open, whole, in today's code. Never regenerate them.
+
+Each is from `train_net.py`, with the config.yaml that it holds, on the demo's scenes. Its
+detections.json is what that version found in picture.png.
+"""
+
+import shutil
+from pathlib import Path
+
+import cv2
+import pytest
+import torch
+from detectron2.config import get_cfg
+from detectron2.engine import DefaultPredictor
+from detectron2.structures import Boxes, Instances
+
+import fsaf
+from fsaf.checkpoint.reading import FORMAT_VERSION
+from helpers import assert_same_detections, command, load
+
+STORED = Path(__file__).parent / "stored"
+PICTURE = STORED / "picture.png"
+each_run = pytest.mark.parametrize("run", sorted(STORED.glob("v*")), ids=lambda run: run.name)
+
+
+def expected(run):
+    rows = torch.tensor(load(run / "detections.json"))
+    return Instances((0, 0), pred_boxes=Boxes(rows[:, :4]), scores=rows[:, 4], pred_classes=rows[:, 5])
+
+
+def test_every_version_has_a_run():
+    versions = {torch.load(file)["format_version"] for file in STORED.glob("*/model_final.pth")}
+    assert versions == set(range(1, FORMAT_VERSION + 1))
+
+
+@each_run
+def test_it_predicts_as_it_did(run):
+    predictor = fsaf.Predictor(run, settings={"MODEL.DEVICE": "cpu"})
+    assert predictor.class_names == ["disc", "block", "wedge", "rod"]
+    assert_same_detections(predictor(PICTURE), expected(run), tolerance=0.02)
+
+
+@each_run
+def test_its_config_serves_detectron2s_predictor(run):
+    cfg = get_cfg()
+    fsaf.add_fsaf_config(cfg)
+    cfg.merge_from_file(str(run / "config.yaml"))
+    cfg.MODEL.WEIGHTS = str(run / "model_final.pth")
+    found = DefaultPredictor(cfg)(cv2.imread(str(PICTURE)))["instances"]
+    assert_same_detections(found, expected(run), tolerance=0.02)
+
+
+@each_run
+def test_it_resumes(run, scenes, tmp_path, capsys):
+    folder = shutil.copytree(run, tmp_path / "run")
+    command("train", scenes, "--output", folder, "--resume", "SOLVER.MAX_ITER", 302)
+    assert "after step 300" in capsys.readouterr().out
+    assert torch.load(folder / "model_final.pth")["iteration"] == 301
