@@ -25,7 +25,9 @@ each_run = pytest.mark.parametrize("run", sorted(STORED.glob("v*")), ids=lambda 
 
 def expected(run):
     rows = torch.tensor(load(run / "detections.json"))
-    return Instances((0, 0), pred_boxes=Boxes(rows[:, :4]), scores=rows[:, 4], pred_classes=rows[:, 5])
+    return Instances(
+        (0, 0), pred_boxes=Boxes(rows[:, :4]), scores=rows[:, 4], pred_classes=rows[:, 5]
+    )
 
 
 def test_every_version_has_a_run():

@@ -123,28 +123,30 @@ def test_d11_the_caps_rise_to_fit_a_crowded_picture(run, own_scenes, tmp_path, c
 
 
 @pytest.mark.parametrize(
-    ("picture", "small", "large", "overrides", "size"),
+    ("picture", "small", "large", "overrides", "size", "window"),
     [
-        (416, 14, 200, {}, 416),
-        (416, 19, 200, {}, 312),  # large objects need fewer pixels
-        (416, 200, 200, {}, 260),
-        (416, 14, 400, {}, 364),  # and must fit in a window
-        (416, 4, 20, {}, 416),  # no detail is to be had
-        (1664, 28, 100, {}, 832),  # tiny objects need more
-        (3328, 8, 100, {}, 1664),
-        (1664, 8, 910, {}, 624),
-        (1664, 28, 100, {"INPUT.WINDOW": 0}, 416),
-        (416, 200, 200, {"INPUT.MIN_SIZE_TEST": 416}, 416),
+        (416, 14, 200, {}, 416, 256),
+        (416, 19, 200, {}, 312, 256),  # large objects need fewer pixels
+        (416, 200, 200, {}, 260, 256),
+        (416, 14, 384, {}, 416, 384),  # and must fit in a window
+        (416, 14, 384, {"INPUT.WINDOW": 256}, 416, 256),
+        (416, 4, 20, {}, 416, 256),  # no detail is to be had
+        (1664, 28, 100, {}, 832, 256),  # tiny objects need more
+        (3328, 8, 100, {}, 1664, 256),
+        (1664, 8, 680, {}, 624, 256),
+        (1664, 28, 100, {"INPUT.WINDOW": 0}, 416, 0),
+        (416, 200, 200, {"INPUT.MIN_SIZE_TEST": 416}, 416, 256),
     ],
 )
 def test_the_small_config_scales_its_input_to_the_objects(
-    tmp_path, picture, small, large, overrides, size
+    tmp_path, picture, small, large, overrides, size, window
 ):
     boxes = [("cat", (0, 0, large, large))] * 20 + [("rare", (0, 0, small, small))]
     data = export("labelme", {"train": {"a": ((picture, picture), boxes)}}, tmp_path / "data")
     settings = {"DATASETS.TRAIN": [str(data)], "DATASETS.TEST": []} | overrides
     cfg = plan_training(load_config("fsaf_plus_R_18_small", as_list(settings)), 1)
     assert cfg.INPUT.MIN_SIZE_TEST == cfg.INPUT.MIN_SIZE_TRAIN[2] == size
+    assert window == cfg.INPUT.WINDOW
     assert plan_training(cfg, 1) == cfg
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -53,12 +54,16 @@ def _most_objects(name: str) -> int:
 
 
 def scale_input(cfg: CfgNode, records: list[Record]) -> None:
-    """Make the small objects measure INPUT.SMALL_OBJECT_SIZE, as far as the large ones allow."""
-    keys = cfg.INPUT
-    if not (keys.SMALL_OBJECT_SIZE and keys.MIN_SIZE_TEST):
-        return
-    factor = _input_scale(keys, records[:: len(records) // 5000 + 1])
+    """Make the small objects measure INPUT.SMALL_OBJECT_SIZE, and the large ones fit a window."""
+    keys, wanted = cfg.INPUT, cfg.INPUT.SMALL_OBJECT_SIZE
     keys.SMALL_OBJECT_SIZE = 0
+    sample = records[:: len(records) // 5000 + 1]
+    if not (wanted and keys.MIN_SIZE_TEST and (sizes := _sizes_in_test(keys, sample))):
+        return
+    # Growing must add detail, and must not make a step dearer.
+    most = max(1, min(MOST_SCALE, 1 / sizes.scale, keys.WINDOW / sizes.large))
+    # In eighths, so that a few more boxes seldom change it.
+    factor = round(8 * min(max(wanted / sizes.small, LEAST_SCALE), most)) / 8
     if factor != 1:
         for key in ("MIN_SIZE_TEST", "MAX_SIZE_TRAIN", "MAX_SIZE_TEST"):
             keys[key] = round(keys[key] * factor)
@@ -66,26 +71,32 @@ def scale_input(cfg: CfgNode, records: list[Record]) -> None:
         cfg.TEST.AUG.MIN_SIZES = tuple(round(size * factor) for size in cfg.TEST.AUG.MIN_SIZES)
         cfg.TEST.AUG.MAX_SIZE = round(cfg.TEST.AUG.MAX_SIZE * factor)
         logger.info(f"To suit the objects, the input's sizes are {factor:.0%} of the config's.")
+    # A model places boxes badly that are much larger than any that it has seen whole.
+    needed = 32 * round(sizes.large * factor / 32)
+    if 0 < keys.WINDOW < needed and "INPUT.WINDOW" not in cfg.EXPLICIT_KEYS:
+        keys.WINDOW = needed
+        logger.info(f"To hold the large objects, INPUT.WINDOW grows to {needed}.")
 
 
-def _input_scale(keys: CfgNode, records: list[Record]) -> float:
-    scales, sides = [], defaultdict(list)  # at the test's size
-    for record in records:
-        if "width" in record:
-            shorter, longer = sorted([record["width"], record["height"]])
-            scales.append(min(keys.MIN_SIZE_TEST / shorter, keys.MAX_SIZE_TEST / longer))
-            for a in record.get("annotations", []):
-                *_, width, height = BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYWH_ABS)
-                if not a.get("iscrowd"):
-                    sides[a["category_id"]].append(scales[-1] * np.abs([width, height]))
+class _Sizes(NamedTuple):
+    """Taken by class, because AP counts a rare one as much as a common one."""
+
+    small: float  # the root of the area that nine tenths of each class exceed
+    large: float  # the longer side that nine tenths of each class stay under
+    scale: float  # of the usual picture
+
+
+def _sizes_in_test(keys: CfgNode, records: list[Record]) -> _Sizes | None:
+    scales, sides = [], defaultdict(list)
+    for record in (record for record in records if "width" in record):
+        shorter, longer = sorted([record["width"], record["height"]])
+        scales.append(min(keys.MIN_SIZE_TEST / shorter, keys.MAX_SIZE_TEST / longer))
+        for a in record.get("annotations", []):
+            *_, width, height = BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYWH_ABS)
+            if not a.get("iscrowd") and min(width, height) > 0:
+                sides[a["category_id"]].append([scales[-1] * width, scales[-1] * height])
     if not sides:
-        return 1
-    # By class, because AP counts a rare one as much as a common one.
+        return None
     small = min(np.percentile(np.sqrt(np.prod(own, 1)), 10) for own in sides.values())
     large = max(np.percentile(np.max(own, 1), 90) for own in sides.values())
-    most = min(MOST_SCALE, max(1, 1 / np.median(scales)))  # Enlarging a picture adds no detail.
-    # Without a window, larger pictures would make each step dearer.
-    least_in_training = (min(keys.MIN_SIZE_TRAIN) or keys.MIN_SIZE_TEST) / keys.MIN_SIZE_TEST
-    most = min(most, keys.WINDOW / (large * least_in_training) if keys.WINDOW else 1)
-    factor = np.clip(min(keys.SMALL_OBJECT_SIZE / max(small, 1), most), LEAST_SCALE, None)
-    return round(8 * float(factor)) / 8  # in eighths, so that a few more boxes seldom change it
+    return _Sizes(float(small), float(large), float(np.median(scales)))

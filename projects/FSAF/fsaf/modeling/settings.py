@@ -26,6 +26,7 @@ from .losses import BOX_LOSSES
 from .selection import SELECTION_REGISTRY
 from .towers import Towers
 
+IN_32_GROUPS: Requirement = (lambda n: n > 0 and n % 32 == 0, "a multiple of 32, for GroupNorm")
 FINITE: Requirement = (math.isfinite, "a finite number")
 OFF: Requirement = (lambda value: not value, "off, since FSAF detects boxes only")
 
@@ -78,6 +79,7 @@ def check_model_settings(cfg: CfgNode) -> None:
             "MODEL.FSAF.CELL_CENTER": one_of([0.0, 0.5]),
             "MODEL.FSAF.PRECISION": one_of(PRECISIONS),
             "MODEL.FSAF.COMPILE": one_of(COMPILE_MODES),
+            "MODEL.FPN.OUT_CHANNELS": IN_32_GROUPS if cfg.MODEL.FPN.NORM == "GN" else POSITIVE,
             "MODEL.RETINANET.NUM_CLASSES": POSITIVE,
             "MODEL.RETINANET.NUM_CONVS": POSITIVE,
             "MODEL.RETINANET.NORM": one_of(["", "GN", "BN", "SyncBN", "FrozenBN"]),
