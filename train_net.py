@@ -6,11 +6,17 @@ python train_net.py --config-file configs/fsaf_R_50_FPN_1x.yaml --num-gpus 8
 
 from pathlib import Path
 
-from detectron2.engine import default_argument_parser
+try:
+    from detectron2.engine import default_argument_parser
 
-from fsaf.config import load_config
-from fsaf.console import reporting_mistakes
-from fsaf.engine import Cluster, config_to_resume, evaluate, train
+    from fsaf.config import load_config
+    from fsaf.console import reporting_mistakes
+    from fsaf.engine import Cluster, config_to_resume, evaluate, train
+except ModuleNotFoundError as missing:
+    raise SystemExit(
+        f"error: {missing}. Put ./run in front of the command, or run `pip install .` in an "
+        "environment that has Detectron2."
+    ) from None
 
 
 def main() -> None:

@@ -15,8 +15,10 @@ from studied import tables
 from studied.plans import FOR_PLUS, RECIPES, ROWS, STUDIES, rows_for_rules
 from studied.runs import Runs
 
+from fsaf import UserError
 from fsaf.config import as_settings, default_device
 from fsaf.console import reporting_mistakes, start_logging
+from fsaf.data import load_dataset
 
 
 def main() -> None:
@@ -37,6 +39,11 @@ def main() -> None:
 
     settings, data = RECIPES[args.recipe] | as_settings(args.set), Path(args.data).absolute()
     if args.data != "coco":
+        if not {"train", "val"} <= set(load_dataset(data).splits):
+            raise UserError(
+                f"{data} needs a train and a val split. `fsaf train` makes them, in its run's "
+                "holdout folder: give that."
+            )
         settings |= {"DATASETS.TRAIN": str(data), "DATASETS.TEST": str(data)}
     root = Path(args.output or f"runs/studies/{data.name}-{args.recipe}").absolute()
     threads = max(1, (os.cpu_count() or 1) // args.jobs)

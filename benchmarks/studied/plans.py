@@ -53,6 +53,8 @@ STUDIES = {
 
 def rows_for_rules(file: Path) -> dict[str, Row]:
     """An anchor-free row for each selection rule that a Python file registers."""
+    if not file.is_file():
+        raise fsaf.UserError(f"{file} is no file. Give one like examples/selection_rule.py.")
     known = dict(fsaf.SELECTION_REGISTRY)
     runpy.run_path(str(file))
     names = [name for name, _ in fsaf.SELECTION_REGISTRY if name not in known]

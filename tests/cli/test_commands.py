@@ -177,3 +177,9 @@ def test_train_net_says_where_coco_belongs():
     assert re.fullmatch(
         r"error: .*datasets/coco/annotations/instances_train2017\.json.*\n", result.stderr
     )
+
+
+def test_train_net_without_detectron2_gives_the_cure():
+    without_packages = [sys.executable, "-S", ROOT / "train_net.py"]
+    result = subprocess.run(without_packages, capture_output=True, text=True)
+    assert re.fullmatch(r"error: .*'detectron2'.*\./run .*\n", result.stderr)
