@@ -16,7 +16,7 @@ class WeightAverage(HookBase):
     """It and the model trade values in place, since CUDA graphs read weights by address."""
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
-        self._weights = [x for x in model.parameters() if enabled and x.requires_grad]
+        self._weights: list[Tensor] = [x for x in model.parameters() if enabled and x.requires_grad]
         self._others: list[Tensor] = []  # the average; while it is in use, the trained weights
         self._in_use = False
 
