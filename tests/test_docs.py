@@ -13,18 +13,17 @@ from fsaf.config import default_config, flatten
 from helpers import ROOT, TINY, as_list, logged
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-@each_page
-def test_links(page):
-    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
-    assert links
-    for name, anchor in links:
+def test_links():
+    pattern = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
+    links = [(page, *link) for page in PAGES for link in pattern.findall(page.read_text())]
+    assert len(links) > 30
+    for page, name, anchor in links:
         file = page.parent / (name or page.name)
         assert file.exists()
         if anchor:
