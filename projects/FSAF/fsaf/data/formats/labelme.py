@@ -42,8 +42,8 @@ def _read_picture(folder: Folder, file: Path, split: Split) -> Picture:
         with split.reading(file, f"shape {place}"):
             kind, label = shape.get("shape_type") or "polygon", class_name(shape["label"])
             if kind not in LEAST_POINTS or label in NO_CLASSES:
-                why = f"is {label}" if label in NO_CLASSES else "has no area"
-                why = f"left out a shape that {why}"
+                cause = f"is {label}" if label in NO_CLASSES else "has no area"
+                why = f"left out a shape that {cause}"
                 split.problems.append(
                     Problem("repaired", why, str(file), f"shape {place}, a {kind}")
                 )
