@@ -12,6 +12,7 @@ dependencies:
   - pip
   - pip:
       - opencv-python-headless # conda-forge's default build brings all of Qt
+      - av
       - defusedxml
       - hotcoco
       - huggingface_hub
@@ -19,11 +20,13 @@ dependencies:
       - onnx
       - onnxruntime
       - onnxscript
+      - pillow-heif
       - safetensors
+      - timm
       - pytest
+      - pytest-xdist
       - playwright # drives the system's Chromium
       - hypothesis
-      - timm # the tests compare backbones with its own
       - ruff
       - mypy
       - import-linter

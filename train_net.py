@@ -11,7 +11,7 @@ try:
 
     from fsaf.config import load_config
     from fsaf.console import reporting_mistakes
-    from fsaf.engine import Cluster, config_to_resume, evaluate, train
+    from fsaf.training import Cluster, config_to_resume, evaluate, train
 except ModuleNotFoundError as missing:
     raise SystemExit(
         f"error: {missing}. Put ./run in front of the command, or run `pip install .` in an "

@@ -47,7 +47,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder, split = Path(args.keep or scratch), load_dataset(args.data).usable("train")
-        write_json(folder / "train.json", as_coco(split.pictures, split.category_ids))
+        write_json(folder / "train.json", as_coco(split.images, split.category_ids))
         backbone = load_file(hf_hub_download("timm/resnet50.tv_in1k", "model.safetensors"))
         torch.save(backbone, folder / "backbone.pth")
         peer = [args.mmdetection, Path(__file__).with_name("conversion_peer.py")]

@@ -1,6 +1,6 @@
 """MMDetection's FSAF, for benchmarks/conversion.py. Run it with the Python that has MMDetection.
 
-    python conversion_peer.py TRAIN.json PICTURES FOLDER STEPS
+    python conversion_peer.py TRAIN.json IMAGES FOLDER STEPS
 
 It trains a ResNet-50 briefly with MMDetection's own runner, which leaves its checkpoint in FOLDER,
 and saves there some of the network's inputs with the detections on them.
@@ -16,7 +16,7 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
-SCALE, COMPARED_PICTURES = (256, 192), 16
+SCALE, COMPARED_IMAGES = (256, 192), 16
 
 
 def stock_config() -> Any:
@@ -25,7 +25,7 @@ def stock_config() -> Any:
     )
 
 
-def main(annotations: str, pictures: str, folder: str, steps: str) -> None:
+def main(annotations: str, images: str, folder: str, steps: str) -> None:
     names = [x["name"] for x in json.loads(Path(annotations).read_bytes())["categories"]]
     cfg = stock_config()
     cfg.work_dir, cfg.log_level, cfg.randomness = folder, "WARNING", {"seed": 0}
@@ -33,7 +33,7 @@ def main(annotations: str, pictures: str, folder: str, steps: str) -> None:
     cfg.model.bbox_head.num_classes = len(names)
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
         loader.update(num_workers=0, persistent_workers=False)
-        loader.dataset.update(data_root=None, ann_file=annotations, data_prefix={"img": pictures})
+        loader.dataset.update(data_root=None, ann_file=annotations, data_prefix={"img": images})
         loader.dataset.metainfo = {"classes": names}
         next(step for step in loader.dataset.pipeline if step.type == "Resize").scale = SCALE
     cfg.val_evaluator.ann_file = annotations
@@ -46,9 +46,7 @@ def main(annotations: str, pictures: str, folder: str, steps: str) -> None:
     model = Runner.from_cfg(cfg).train().eval()
 
     compared = []
-    for _, batch in zip(
-        range(COMPARED_PICTURES), Runner.build_dataloader(validation), strict=False
-    ):
+    for _, batch in zip(range(COMPARED_IMAGES), Runner.build_dataloader(validation), strict=False):
         bgr = batch["inputs"][0].clone()
         with torch.no_grad():
             prepared = model.data_preprocessor(batch, False)

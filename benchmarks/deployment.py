@@ -2,7 +2,7 @@
 
     ./run python benchmarks/deployment.py MODEL DATA --tile 600
 
-The mosaic is the split's pictures side by side, unscaled, in rows at least 6,000 pixels wide.
+The mosaic is the split's images side by side, unscaled, in rows at least 6,000 pixels wide.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from detectron2.structures import Boxes, Instances
 
 import fsaf
 from fsaf.console import start_logging
-from fsaf.data import read_picture, registered_name
+from fsaf.data import read_image, registered_name
 from fsaf.data.augmentation import Resize
 from fsaf.evaluation.metrics import coco_figures, curves, match
 from fsaf.evaluation.tables import Detections, Truth, read_truth
@@ -39,26 +39,26 @@ def ap(truth: Truth, found: list[Instances], cap: int = 100) -> float:
     return coco_figures(*curves(match(truth, detections, cap)))["AP"]
 
 
-def mosaic(truth: Truth, pictures: list[np.ndarray]) -> tuple[Truth, np.ndarray]:
-    places, x, y, bottom = np.zeros((len(pictures), 4), int), 0, 0, 0
-    for index in sorted(range(len(pictures)), key=lambda index: len(pictures[index])):
-        height, width, _ = pictures[index].shape
+def mosaic(truth: Truth, images: list[np.ndarray]) -> tuple[Truth, np.ndarray]:
+    places, x, y, bottom = np.zeros((len(images), 4), int), 0, 0, 0
+    for index in sorted(range(len(images)), key=lambda index: len(images[index])):
+        height, width, _ = images[index].shape
         if x and x + width > MOSAIC_WIDTH:
             x, y = 0, bottom
         places[index, :2], x, bottom = (x, y), x + width, y + height
     canvas = np.zeros((bottom, max(MOSAIC_WIDTH, x), 3), np.uint8)
-    for (x, y, *_), picture in zip(places, pictures, strict=True):
-        canvas[y : y + len(picture), x : x + picture.shape[1]] = picture
-    boxes = truth.boxes + places[truth.pictures]
-    return truth._replace(records=[{}], pictures=0 * truth.pictures, boxes=boxes), canvas
+    for (x, y, *_), image in zip(places, images, strict=True):
+        canvas[y : y + len(image), x : x + image.shape[1]] = image
+    boxes = truth.boxes + places[truth.images]
+    return truth._replace(records=[{}], images=0 * truth.images, boxes=boxes), canvas
 
 
 def in_onnx(
-    session: onnxruntime.InferenceSession, picture: np.ndarray, resize: Callable[..., np.ndarray]
+    session: onnxruntime.InferenceSession, image: np.ndarray, resize: Callable[..., np.ndarray]
 ) -> Instances:
     metadata = session.get_modelmeta().custom_metadata_map
-    rule = Resize(int(metadata["min_size"]), int(metadata["max_size"])).get_transform(picture)
-    outputs = session.run(None, {"images": resize(rule, picture)[None]})
+    rule = Resize(int(metadata["min_size"]), int(metadata["max_size"])).get_transform(image)
+    outputs = session.run(None, {"images": resize(rule, image)[None]})
     boxes, scores, classes = (torch.from_numpy(output[0]) for output in outputs)
     found = Instances(
         (rule.h, rule.w), pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes
@@ -71,22 +71,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("data")
-    parser.add_argument("--tile", type=int, required=True, help="the pictures' usual shorter side")
+    parser.add_argument("--tile", type=int, required=True, help="the images' usual shorter side")
     parser.add_argument("--mosaic", metavar="FILE", help="also save the mosaic")
     args = parser.parse_args()
     start_logging(speak=False)
     plain = fsaf.Predictor(args.model, settings=FLOAT32)
     truth = read_truth(registered_name(args.data, "val", plain.class_names))
-    pictures = [read_picture(record["file_name"]) for record in truth.records]
+    images = [read_image(record["file_name"]) for record in truth.records]
 
     def row(name: str, value: float) -> None:
         print(f"| {name} | {value:.2f} |", flush=True)
 
     print("| How | AP |\n|---|---|")
-    row("One by one, in float32", ap(truth, [plain(picture) for picture in pictures]))
+    row("One by one, in float32", ap(truth, [plain(image) for image in images]))
     for precision in ("auto", "bfloat16"):
         fast = fsaf.Predictor(args.model, settings={"MODEL.FSAF.PRECISION": precision})
-        row(f"In batches, with `PRECISION {precision}`", ap(truth, fast([*pictures])))
+        row(f"In batches, with `PRECISION {precision}`", ap(truth, fast([*images])))
     with tempfile.TemporaryDirectory() as scratch:
         export_onnx(args.model, file := Path(scratch, "model.onnx"), {})
         session = onnxruntime.InferenceSession(file)
@@ -97,12 +97,12 @@ def main() -> None:
         ),
     }
     for name, resize in resizers.items():
-        row(f"ONNX, with {name}", ap(truth, [in_onnx(session, x, resize) for x in pictures]))
+        row(f"ONNX, with {name}", ap(truth, [in_onnx(session, x, resize) for x in images]))
 
-    joined, canvas = mosaic(truth, pictures)
+    joined, canvas = mosaic(truth, images)
     if args.mosaic:
         cv2.imwrite(args.mosaic, canvas)
-    name, cap = f"A mosaic of {canvas.shape[1]:,} × {len(canvas):,} pixels", 100 * len(pictures)
+    name, cap = f"A mosaic of {canvas.shape[1]:,} × {len(canvas):,} pixels", 100 * len(images)
     row(f"{name}, whole", ap(joined, [plain(canvas)], cap))
     tiled = fsaf.Predictor(args.model, settings=FLOAT32, tile=args.tile)
     row(f"The same with `--tile {args.tile}`", ap(joined, [tiled(canvas)], cap))

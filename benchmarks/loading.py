@@ -2,7 +2,7 @@
 
     ./run python benchmarks/loading.py
 
-The data is generated: 7.3 boxes per picture, and a tiny JPEG behind every name. Each measurement
+The data is generated: 7.3 boxes per image, and a tiny JPEG behind every name. Each measurement
 runs in a process of its own.
 """
 
@@ -30,24 +30,24 @@ from fsaf.console import start_logging
 from fsaf.data.dataset import paused_garbage_collection
 from fsaf.data.formats import read_any
 
-PICTURES, BOXES, SIDE = 118_000, 860_000, 64
+IMAGES, BOXES, SIDE = 118_000, 860_000, 64
 
 
-def generate(folder: Path, pictures: int, polygon_points: int) -> None:
-    random, boxes = np.random.default_rng(0), pictures * BOXES // PICTURES
+def generate(folder: Path, images: int, polygon_points: int) -> None:
+    random, boxes = np.random.default_rng(0), images * BOXES // IMAGES
     (folder / "images").mkdir(parents=True)
     jpeg = cv2.imencode(".jpg", np.zeros((SIDE, SIDE, 3), np.uint8))[1].tobytes()
-    images = [
+    listed = [
         {"id": n, "file_name": f"{n:012d}.jpg", "width": SIDE, "height": SIDE}
-        for n in range(pictures)
+        for n in range(images)
     ]
-    for image in images:
+    for image in listed:
         (folder / "images" / str(image["file_name"])).write_bytes(jpeg)
     annotations = []
     for n, box in enumerate(random.uniform(1, SIDE / 2, (boxes, 4)).round(2).tolist()):
         annotation = {
             "id": n + 1,
-            "image_id": n * 7919 % pictures,
+            "image_id": n * 7919 % images,
             "category_id": n % 80 + 1,
             "bbox": box,
         }
@@ -56,7 +56,7 @@ def generate(folder: Path, pictures: int, polygon_points: int) -> None:
             annotation | ({"segmentation": [box * (polygon_points // 2)]} if polygon_points else {})
         )
     categories = [{"id": n, "name": f"class {n}"} for n in range(1, 81)]
-    content = {"images": images, "annotations": annotations, "categories": categories}
+    content = {"images": listed, "annotations": annotations, "categories": categories}
     (folder / "train.json").write_text(json.dumps(content))
 
 
@@ -69,7 +69,7 @@ def with_fsaf(folder: Path) -> list[Any]:
 
 
 def parse_with_fsaf(folder: Path) -> None:
-    """The reader by itself. Like the peer, it checks no box and opens no picture."""
+    """The reader by itself. Like the peer, it checks no box and opens no image."""
     with paused_garbage_collection():
         read_any(folder / "train.json")
 
@@ -81,12 +81,12 @@ def measure(read: Callable[[Path], Any], folder: Path) -> tuple[float, float]:
     records = read(folder)
     seconds = time.perf_counter() - start
     boxes = sum(len(record["annotations"]) for record in records or [])
-    assert boxes == len(records or []) * BOXES // PICTURES
+    assert boxes == len(records or []) * BOXES // IMAGES
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
 def worker_memory(folder: Path) -> float:
-    """The MB that a loader's worker has to itself after 4,000 pictures, on Linux."""
+    """The MB that a loader's worker has to itself after 4,000 images, on Linux."""
     start_logging(speak=False)
     settings = [
         "DATASETS.TRAIN",
@@ -123,24 +123,24 @@ def main() -> None:
         "FSAF, parsing": parse_with_fsaf,
         "FSAF, with the checks and Detectron2's records": with_fsaf,
     }
-    print("| Pictures | Work | Seconds | MB | Speed-up |\n|---|---|---|---|---|")
+    print("| Images | Work | Seconds | MB | Speed-up |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
-        for pictures in (PICTURES // 10, PICTURES):
-            folder = Path(scratch, str(pictures))
-            alone(generate, folder, pictures, args.polygon_points)
+        for images in (IMAGES // 10, IMAGES):
+            folder = Path(scratch, str(images))
+            alone(generate, folder, images, args.polygon_points)
             first = alone(measure, with_fsaf, folder)
             runs = [
                 [alone(measure, x, folder) for x in readers.values()] for _ in range(args.rounds)
             ]
             rows = dict(zip(readers, np.median(runs, axis=0), strict=True))
-            rows["The same, when it first scans the pictures"] = first
+            rows["The same, when it first scans the images"] = first
             peer = next(iter(rows.values()))[0]
             for name, (seconds, memory) in rows.items():
                 figures = f"{seconds:.2f} | {memory:.0f} | {peer / seconds:.1f}×"
-                print(f"| {pictures:,} | {name} | {figures} |")
+                print(f"| {images:,} | {name} | {figures} |")
             worker = alone(worker_memory, folder)
-            print(f"| {pictures:,} | Each loader worker | | {worker:.0f} | |", flush=True)
+            print(f"| {images:,} | Each loader worker | | {worker:.0f} | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,14 +23,14 @@ from huggingface_hub import hf_hub_download
 from pages import hardware, replace_table
 from timed.common import Workload
 
-from fsaf.acceleration import network_dtype
 from fsaf.checkpoint.reading import read_file
 from fsaf.config import default_device
+from fsaf.runtime import network_dtype
 
 HERE = Path(__file__).parent
 PEERS = ("RetinaNet", "pycocotools")  # The faster of a row's sets its speed-ups.
-PICTURES_IN_1X = 90_000 * 16
-STEP, TRAINER = "Step, 2 pictures of 7 boxes", "`train_net.py`, per step of 2 JPEGs"
+IMAGES_IN_1X = 90_000 * 16
+STEP, TRAINER = "Step, 2 images of 7 boxes", "`train_net.py`, per step of 2 JPEGs"
 
 
 class Row(NamedTuple):
@@ -45,21 +45,19 @@ def rows(base: Workload, mmdetection: bool) -> Iterator[Row]:
     peer = ["RetinaNet", *["RetinaNet, AMP and channels-last"] * gpu]
     other = ["MMDetection", *["MMDetection, AMP and channels-last"] * gpu] * mmdetection
     ours, free = ([name, *[f"{name}, compiled"] * gpu] for name in ("FSAF", "FSAF, anchor-free"))
-    both, step, one = [*peer, *ours], "training.step", "prediction.one_picture"
+    both, step, one = [*peer, *ours], "training.step", "prediction.one_image"
 
     yield Row(STEP, step, base, [*both, "FSAF, float32", *free, *other])
-    yield Row("Step, 2 pictures of 60 boxes", step, replace(base, boxes=60), [*both, *free, *other])
+    yield Row("Step, 2 images of 60 boxes", step, replace(base, boxes=60), [*both, *free, *other])
     if gpu:
-        yield Row("Step, 16 pictures", step, replace(base, pictures=16), both)
+        yield Row("Step, 16 images", step, replace(base, images=16), both)
     yield Row(TRAINER, "training.trainer", base, both)
     interfaces = ["FSAF, float32", "FSAF in `DefaultPredictor`"]
-    yield Row("`fsaf.Predictor`, one picture", one, base, [*both, *interfaces, *other])
+    yield Row("`fsaf.Predictor`, one image", one, base, [*both, *interfaces, *other])
     yield Row("`fsaf predict --no-draw`, per JPEG", "prediction.folder", base, [*peer, "FSAF"])
     yield Row("`fsaf eval`, per JPEG", "prediction.evaluation", base, [*peer, "FSAF"])
     on_host = replace(base, device="cpu", height=800, width=1333)
-    yield Row(
-        "COCO metrics, 5,000 pictures", "prediction.metrics", on_host, ["pycocotools", "FSAF"]
-    )
+    yield Row("COCO metrics, 5,000 images", "prediction.metrics", on_host, ["pycocotools", "FSAF"])
     for name, photo in (("COCO's sizes", False), ("12 megapixels", True)):
         work = replace(on_host, photo=photo)
         yield Row(
@@ -69,8 +67,8 @@ def rows(base: Workload, mmdetection: bool) -> Iterator[Row]:
     for name, work in {
         "320×320, 1 class, 0 boxes": replace(base, height=320, width=320, classes=1, boxes=0),
         "480×320, 1,200 classes": replace(base, height=480, width=320, classes=1200),
-        "704×1600, 1 picture of 2,000 boxes": replace(
-            base, height=704, width=1600, pictures=1, boxes=2000
+        "704×1600, 1 image of 2,000 boxes": replace(
+            base, height=704, width=1600, images=1, boxes=2000
         ),
     }.items():
         yield Row(f"Step, {name}", step, work, [*peer, "FSAF"])
@@ -107,7 +105,7 @@ def table(base: Workload, args: argparse.Namespace) -> Iterator[str]:
     for row in rows(base, bool(args.mmdetection)):
         if not re.search(args.only, row.name):
             continue
-        if re.search("trainer|picture|folder|evaluation", row.task):
+        if re.search("trainer|image|folder|evaluation", row.task):
             measure("models.prepare", "FSAF", row.workload)  # or it would count in someone's memory
         samples, peaks = defaultdict[str, list[float]](list), {}
         for name in row.contenders * args.rounds:
@@ -132,7 +130,7 @@ def table(base: Workload, args: argparse.Namespace) -> Iterator[str]:
             "of the rate of a large matrix product."
         )
     if TRAINER in fastest:
-        hours = PICTURES_IN_1X / base.pictures * fastest[TRAINER] / 3.6e6
+        hours = IMAGES_IN_1X / base.images * fastest[TRAINER] / 3.6e6
         yield f"- Estimated from `train_net.py`'s row, the 1× schedule takes {hours:.1f} hours."
 
 

@@ -24,7 +24,7 @@ from fsaf.data import load_dataset
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("data", help="a data set with a validation split, or coco for Detectron2's")
+    parser.add_argument("data", help="a dataset with a validation split, or coco for Detectron2's")
     parser.add_argument("--recipe", choices=RECIPES, default="paper")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores")

@@ -27,7 +27,7 @@ DATASETS:
   TRAIN: [coco_2017_train]
   TEST: [coco_2017_val]
 DATALOADER:
-  FILTER_EMPTY_ANNOTATIONS: False # pictures without objects train as background
+  FILTER_EMPTY_ANNOTATIONS: False # images without objects train as background
 INPUT:
   FORMAT: RGB
   MIN_SIZE_TRAIN: [800]

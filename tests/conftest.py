@@ -39,7 +39,7 @@ def _fresh_logging():
 
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
-    """A small data set with a train and a val split. Do not write to it."""
+    """A small dataset with a train and a val split. Do not write to it."""
     folder = tmp_path_factory.mktemp("scenes")
     write_scenes(folder, "train", 64, seed=0)
     write_scenes(folder, "val", 6, seed=1)

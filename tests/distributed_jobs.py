@@ -1,9 +1,9 @@
-"""What the processes of engine/test_distributed.py run."""
+"""What the processes of training/test_distributed.py run."""
 
 import torch
 import torch.distributed as dist
 
-from fsaf.engine.step import Step
+from fsaf.training.step import Step
 from helpers import lively, random_batch, tiny_model
 
 STEPS = 3  # On a GPU the first runs plainly, the second is recorded and the third replayed.
@@ -18,7 +18,7 @@ def batch_of(rank):
 def save_gradients(device, folder):
     model, rank = lively(tiny_model({"MODEL.DEVICE": device})), dist.get_rank()
     torch.backends.cudnn.allow_tf32 = False
-    step = Step(model, [], torch.optim.SGD(model.parameters(), lr=0), pictures_per_pass=2)
+    step = Step(model, [], torch.optim.SGD(model.parameters(), lr=0), images_per_pass=2)
     for _ in range(STEPS):
         step(batch := batch_of(rank))
     averaged = {name: parameter.grad for name, parameter in model.named_parameters()}

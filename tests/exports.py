@@ -1,6 +1,6 @@
-"""Writes a small data set in each layout, as the labelling tools do, and reads any back.
+"""Writes a small dataset in each layout, as the labelling tools do, and reads any back.
 
-A data set is {split: {picture's name: ((width, height), [(class, (x0, y0, x1, y1))])}}.
+A dataset is {split: {image's name: ((width, height), [(class, (x0, y0, x1, y1))])}}.
 """
 
 import json
@@ -29,7 +29,7 @@ def write(file, text):
     file.write_text(text, encoding="utf-8")
 
 
-def save_picture(file, size, **options):
+def save_image(file, size, **options):
     file.parent.mkdir(parents=True, exist_ok=True)
     noise = np.random.default_rng(list(str(file).encode()[-40:])).integers(
         256, size=(*size[::-1], 3)
@@ -38,14 +38,14 @@ def save_picture(file, size, **options):
 
 
 def classes_of(data):
-    boxes = [box for pictures in data.values() for _, boxes in pictures.values() for box in boxes]
+    boxes = [box for images in data.values() for _, boxes in images.values() for box in boxes]
     return sorted({label for label, _ in boxes}, reverse=True) or ["unused"]
 
 
-def coco_json(pictures, classes, prefix="", polygons=False):
-    images, annotations = [], []
-    for index, (name, ((width, height), boxes)) in enumerate(pictures.items()):
-        images.append(
+def coco_json(images, classes, prefix="", polygons=False):
+    listed, annotations = [], []
+    for index, (name, ((width, height), boxes)) in enumerate(images.items()):
+        listed.append(
             {"id": index, "file_name": f"{prefix}{name}.jpg", "width": width, "height": height}
         )
         for label, (x0, y0, x1, y1) in boxes:
@@ -56,7 +56,7 @@ def coco_json(pictures, classes, prefix="", polygons=False):
                 {"id": 0, "image_id": index, "category_id": classes.index(label), **shape}
             )
     categories = [{"id": index, "name": name} for index, name in enumerate(classes)]
-    content = {"images": images, "annotations": annotations, "categories": categories}
+    content = {"images": listed, "annotations": annotations, "categories": categories}
     return json.dumps(content, ensure_ascii=False, indent=1)
 
 
@@ -102,7 +102,7 @@ def labelme_json(name, size, boxes):
     )
 
 
-# Each layout: where a split's pictures go.
+# Each layout: where a split's images go.
 LAYOUTS = {
     "roboflow coco": "{split}",
     "cvat coco": "images/{split}",
@@ -117,11 +117,11 @@ LAYOUTS = {
 
 def export(layout, data, root):
     classes = classes_of(data)
-    for split, pictures in data.items():
+    for split, images in data.items():
         word = "valid" if split == "val" and "roboflow" in layout else split
         place = root / LAYOUTS[layout].format(split=word)
-        for name, (size, boxes) in pictures.items():
-            save_picture(place / f"{name}.jpg", size)
+        for name, (size, boxes) in images.items():
+            save_image(place / f"{name}.jpg", size)
             if "voc" in layout:
                 folder = root / "Annotations" if layout == "classic voc" else place
                 write(folder / f"{name}.xml", voc_xml(name, size, boxes))
@@ -136,14 +136,14 @@ def export(layout, data, root):
             elif layout == "labelme":
                 write(place / f"{name}.json", labelme_json(name, size, boxes))
         if layout == "roboflow coco":
-            write(place / "_annotations.coco.json", coco_json(pictures, classes))
+            write(place / "_annotations.coco.json", coco_json(images, classes))
         elif layout == "cvat coco":
             write(
                 root / f"annotations/instances_{split}.json",
-                coco_json(pictures, classes, polygons=True),
+                coco_json(images, classes, polygons=True),
             )
         elif layout == "classic voc":
-            write(root / f"ImageSets/Main/{split}.txt", "\n".join(pictures))
+            write(root / f"ImageSets/Main/{split}.txt", "\n".join(images))
         elif layout == "labelimg yolo":
             write(place / "classes.txt", "\n".join(classes))
     if layout == "ultralytics yolo":

@@ -71,7 +71,7 @@ def logged(folder):
 
 
 def lively(model, seed=0):
-    """Weights whose outputs vary with the picture, so that many scores pass the threshold."""
+    """Weights whose outputs vary with the image, so that many scores pass the threshold."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in sorted(model.state_dict().items()):
         noise = torch.randn(tensor.shape, generator=generator).to(tensor.device)
@@ -85,7 +85,7 @@ def lively(model, seed=0):
 
 
 def entry(boxes, classes=None, size=(128, 128), seed=0):
-    """One picture of noise with these objects, as Detectron2's loaders give it."""
+    """One image of noise with these objects, as Detectron2's loaders give it."""
     generator = torch.Generator().manual_seed(seed)
     gt_boxes = Boxes(torch.tensor(boxes, dtype=torch.float32).view(-1, 4))
     gt_classes = torch.tensor([0] * len(boxes) if classes is None else classes, dtype=torch.int64)
@@ -96,7 +96,7 @@ def entry(boxes, classes=None, size=(128, 128), seed=0):
 
 
 def random_entry(count, size, seed, num_classes=4):
-    """Objects from 2 pixels to the whole picture, of any shape."""
+    """Objects from 2 pixels to the whole image, of any shape."""
     generator = torch.Generator().manual_seed(seed)
     extent = torch.tensor(size[::-1])
     sides = 2 * (extent / 2) ** torch.rand(count, 2, generator=generator)

@@ -11,7 +11,7 @@ from detectron2.utils.events import EventStorage
 import fsaf
 from fsaf import UserError
 from fsaf.config import load_config, shipped_configs
-from fsaf.engine.step import Step
+from fsaf.training.step import Step
 from helpers import ROOT, random_batch
 
 

@@ -1,4 +1,4 @@
-"""The examples learn: each overfits one picture, and then finds its objects."""
+"""The examples learn: each overfits one image, and then finds its objects."""
 
 import subprocess
 import sys
@@ -17,7 +17,7 @@ from torchvision_retinanet import RetinaNetWithFSAF
 BOXES, CLASSES = [[6, 8, 30, 28], [34, 20, 58, 60]], [0, 1]
 
 
-def picture():
+def one_scene():
     image = torch.zeros(3, 64, 64)
     for (x0, y0, x1, y1), label in zip(BOXES, CLASSES, strict=True):
         image[label, y0:y1, x0:x1] = 1
@@ -53,11 +53,11 @@ def test_on_torchvisions_retinanet():
     )
     model = RetinaNetWithFSAF(RetinaNet(backbone, num_classes=2, min_size=64))
     targets = [{"boxes": torch.tensor(BOXES).float(), "labels": torch.tensor(CLASSES)}]
-    overfit(model, lambda: model([picture()], targets), 70, 3e-4)
+    overfit(model, lambda: model([one_scene()], targets), 70, 3e-4)
     with torch.no_grad():
-        (joint,) = model([picture()])
+        (joint,) = model([one_scene()])
         model.retinanet.score_thresh = 1  # leaves the anchor-free branch alone
-        (anchor_free,) = model([picture().repeat_interleave(2, 1).repeat_interleave(2, 2)])
+        (anchor_free,) = model([one_scene().repeat_interleave(2, 1).repeat_interleave(2, 2)])
     assert_found(joint["boxes"], joint["labels"])
     assert_found(anchor_free["boxes"] / 2, anchor_free["labels"])
 
@@ -68,11 +68,11 @@ def test_torchvisions_own_losses_and_detections_are_untouched():
     model = RetinaNetWithFSAF(retinanet_resnet50_fpn(weights_backbone=None, **options))
     targets = [{"boxes": torch.tensor(BOXES).float(), "labels": torch.tensor(CLASSES)}]
     with torch.no_grad():
-        losses, expected = model([picture()], targets), model.retinanet([picture()], targets)
+        losses, expected = model([one_scene()], targets), model.retinanet([one_scene()], targets)
         assert set(losses) - set(expected) == {"loss_af_cls", "loss_af_box_reg"}
         torch.testing.assert_close({name: losses[name] for name in expected}, expected)
         model.eval().fsaf_head.cls_logits.bias.fill_(-99)
-        (found,), (own,) = model([picture()]), model.retinanet([picture()])
+        (found,), (own,) = model([one_scene()]), model.retinanet([one_scene()])
     assert len(own["scores"]) > 0
     torch.testing.assert_close(found["scores"], own["scores"])
 
@@ -81,7 +81,7 @@ def test_on_a_regnet_with_p2_to_p6():
     torch.manual_seed(0)
     model = RegNetFSAF(num_classes=2)
     assert model.head.fsaf.strides == (4, 8, 16, 32, 64)
-    batch = [entry(BOXES, CLASSES, (64, 64)) | {"image": 255 * picture()}] * 2
+    batch = [entry(BOXES, CLASSES, (64, 64)) | {"image": 255 * one_scene()}] * 2
     overfit(model, lambda: model(batch), 120, 3e-3)
     found = model(batch)[0]["instances"]
     assert_found(found.pred_boxes.tensor, found.pred_classes)

@@ -12,7 +12,7 @@ def study(data, output, *more):
     return subprocess.run([*map(str, command), *map(str, more)], capture_output=True, text=True)
 
 
-def test_a_study_never_scores_the_pictures_that_it_trained_on(scenes, tmp_path):
+def test_a_study_never_scores_the_images_that_it_trained_on(scenes, tmp_path):
     assert "needs a train and a val split" in study(scenes / "train.json", tmp_path).stderr
 
 

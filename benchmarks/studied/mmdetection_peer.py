@@ -21,7 +21,7 @@ from mmengine import Config
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 
-MUON = Path(__file__).parents[2] / "projects/FSAF/fsaf/engine/muon.py"  # It needs only PyTorch.
+MUON = Path(__file__).parents[2] / "projects/FSAF/fsaf/training/muon.py"  # It needs only PyTorch.
 
 
 def build_model(detector: str, ours: Any, folder: Path) -> Any:

@@ -71,7 +71,7 @@ def rows_for_rules(file: Path) -> dict[str, Row]:
 
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},  # for COCO
-    "resnet50": {  # for a small data set, on a GPU
+    "resnet50": {  # for a small dataset, on a GPU
         "INPUT.MIN_SIZE_TRAIN": 640,
         "INPUT.MAX_SIZE_TRAIN": 640,
         "INPUT.MIN_SIZE_TEST": 640,
@@ -81,7 +81,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "SOLVER.BASE_LR": 0.01,
         "SOLVER.EPOCHS": 24,
     },
-    "slim": {  # for a small data set, on a CPU core
+    "slim": {  # for a small dataset, on a CPU core
         "MODEL.WEIGHTS": "hf://timm/resnet18.tv_in1k",
         "MODEL.BACKBONE.FREEZE_AT": 5,
         "MODEL.RESNETS.DEPTH": 18,

@@ -18,9 +18,9 @@ import fsaf
 from fsaf.checkpoint.reading import read_file
 from fsaf.config import as_overrides, load_config
 from fsaf.data import test_records, training_records
-from fsaf.engine.plan import plan_training
 from fsaf.evaluation import write_results
 from fsaf.files import write_json, write_text
+from fsaf.training.plan import plan_training
 
 from .plans import PLUS, Row
 
@@ -41,7 +41,7 @@ class Runs:
         return self.root / row.folder / str(seed)
 
     def claim(self) -> None:
-        """A folder of runs holds one recipe on one data set."""
+        """A folder of runs holds one recipe on one dataset."""
         file, text = self.root / "settings.json", json.dumps(self.settings, sort_keys=True)
         if file.exists() and file.read_text() != text:
             raise fsaf.UserError(f"{self.root} holds runs with other settings. Choose another.")
@@ -108,7 +108,7 @@ def _as_instance(annotation: dict[str, Any]) -> dict[str, Any]:
 
 def _score(cfg: CfgNode, folder: Path) -> None:
     evaluator = fsaf.Trainer.build_evaluator(cfg, cfg.DATASETS.TEST[0])
-    for picture, (boxes, scores, classes) in torch.load(folder / "detections.pth").items():
+    for image, (boxes, scores, classes) in torch.load(folder / "detections.pth").items():
         found = Instances((0, 0), pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes)
-        evaluator.process([{"image_id": picture}], [{"instances": found}])
+        evaluator.process([{"image_id": image}], [{"instances": found}])
     write_results(evaluator.evaluate(), folder)

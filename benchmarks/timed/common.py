@@ -24,18 +24,18 @@ class Workload:
     backbone: str  # a file of timm's ResNet-50 weights
     folder: str  # for files
     seconds: float
-    pictures: int = 2
+    images: int = 2
     boxes: int = 7
     classes: int = 80
     photo: bool = False  # files of 12 megapixels, in place of COCO's sizes
 
     def batch(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each picture with its boxes and classes."""
+        """Each image with its boxes and classes."""
         torch.manual_seed(0)
         shape = (3, self.height, self.width)
         return [
             (torch.randint(256, shape, dtype=torch.uint8), *self.objects(self.height, self.width))
-            for _ in range(self.pictures)
+            for _ in range(self.images)
         ]
 
     def objects(self, height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +46,7 @@ class Workload:
 
     def files(self, count: int) -> Path:
         """A folder of JPEGs of mixed sizes, with their COCO file, data.json."""
-        folder = Path(self.folder, f"{count} {'photos' if self.photo else 'pictures'}")
+        folder = Path(self.folder, f"{count} {'photos' if self.photo else 'images'}")
         if folder.exists():
             return folder
         folder.mkdir()
@@ -59,8 +59,8 @@ class Workload:
             layers = (
                 chance.integers(64, size=(height // k, width // k, 3)) for k in (2, 4, 16, 64)
             )
-            picture = sum(cv2.resize(x.astype(np.uint8), (width, height)) for x in layers)
-            cv2.imwrite(str(folder / f"{n}.jpg"), np.asarray(picture))
+            image = sum(cv2.resize(x.astype(np.uint8), (width, height)) for x in layers)
+            cv2.imwrite(str(folder / f"{n}.jpg"), np.asarray(image))
             images.append({"id": n + 1, "file_name": f"{n}.jpg", "height": height, "width": width})
             for (x, y, right, bottom), k in zip(
                 *(v.tolist() for v in self.objects(height, width)), strict=True
@@ -73,7 +73,7 @@ class Workload:
         (folder / "data.json").write_text(json.dumps(content | {"info": {}}))
         return folder
 
-    def picture(self) -> np.ndarray:
+    def image(self) -> np.ndarray:
         return np.asarray(cv2.imread(str(self.files(1) / "0.jpg")))
 
     def now(self) -> float:

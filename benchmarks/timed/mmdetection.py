@@ -34,16 +34,16 @@ def step(contender: str, workload: Workload) -> list[float]:
         wrapper.type = "AmpOptimWrapper"
         model.to(memory_format=torch.channels_last)
     optimizer, batch = build_optim_wrapper(model, wrapper), workload.batch()
-    for picture, boxes, classes in batch:
-        sample = DetDataSample(metainfo={"img_shape": tuple(picture.shape[1:])})
+    for image, boxes, classes in batch:
+        sample = DetDataSample(metainfo={"img_shape": tuple(image.shape[1:])})
         sample.gt_instances = InstanceData(bboxes=boxes, labels=classes)
         samples.append(sample)
-    inputs = {"inputs": [picture for picture, *_ in batch], "data_samples": samples}
+    inputs = {"inputs": [image for image, *_ in batch], "data_samples": samples}
     return workload.repeat(lambda: model.train_step(inputs, optimizer))
 
 
-def one_picture(contender: str, workload: Workload) -> list[float]:
-    model, picture = _model(workload), workload.picture()
-    raise_scores(model.bbox_head.retina_cls, lambda: inference_detector(model, picture), 2000)
+def one_image(contender: str, workload: Workload) -> list[float]:
+    model, image = _model(workload), workload.image()
+    raise_scores(model.bbox_head.retina_cls, lambda: inference_detector(model, image), 2000)
     with torch.autocast(workload.device, enabled="AMP" in contender):
-        return workload.repeat(lambda: inference_detector(model, picture).pred_instances.cpu())
+        return workload.repeat(lambda: inference_detector(model, image).pred_instances.cpu())

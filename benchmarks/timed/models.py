@@ -35,7 +35,7 @@ def config(contender: str, workload: Workload) -> CfgNode:
         "MODEL.FSAF.PRECISION": "float32" if "float32" in contender else "auto",
         "SOLVER.AMP.ENABLED": "AMP" in contender,
         "SOLVER.BASE_LR": 1e-6,  # The weights stay as they are, and so does the work.
-        "SOLVER.IMS_PER_BATCH": workload.pictures,
+        "SOLVER.IMS_PER_BATCH": workload.images,
         "SOLVER.IMS_PER_PASS": 0,
         "DATASETS.TEST": (),
         "OUTPUT_DIR": str(Path(workload.folder, "output")),
@@ -66,10 +66,10 @@ def as_if_trained(contender: str, workload: Workload) -> CfgNode:
         cfg.MODEL.FSAF.CLASS_NAMES = [str(k) for k in range(workload.classes)]
         model = untrained(cfg).eval()
         model.weights_guard.release_if_learning()
-        picture = Mapper(cfg, False).from_picture(workload.picture())
+        image = Mapper(cfg, False).from_image(workload.image())
         for layer, passing in ((model.head.cls_score, 2000), (model.fsaf_head.cls_logits, 500)):
-            raise_scores(layer, lambda: model([picture]), passing)
-        assert len(model([picture])[0]["instances"]) > 10, "NMS should have had to choose"
+            raise_scores(layer, lambda: model([image]), passing)
+        assert len(model([image])[0]["instances"]) > 10, "NMS should have had to choose"
         write_checkpoint(file, model, cfg)
     cfg = config(contender, workload)
     cfg.MODEL.WEIGHTS = str(file)
@@ -79,8 +79,8 @@ def as_if_trained(contender: str, workload: Workload) -> CfgNode:
 def inputs(workload: Workload) -> list[dict[str, Any]]:
     size = (workload.height, workload.width)
     return [
-        {"image": picture, "instances": Instances(size, gt_boxes=Boxes(boxes), gt_classes=classes)}
-        for picture, boxes, classes in workload.batch()
+        {"image": image, "instances": Instances(size, gt_boxes=Boxes(boxes), gt_classes=classes)}
+        for image, boxes, classes in workload.batch()
     ]
 
 

@@ -43,16 +43,16 @@ def _folder(workload: Workload) -> tuple[Path, int]:
     return workload.files(count), count
 
 
-def one_picture(contender: str, workload: Workload) -> list[float]:
+def one_image(contender: str, workload: Workload) -> list[float]:
     """From a 640×480 array to detections on the host."""
-    predictor, picture = (
+    predictor, image = (
         _predictor(contender, workload),
-        workload.picture(),
+        workload.image(),
     )
     with _autocast(contender, workload):
         if isinstance(predictor, DefaultPredictor):
-            return workload.repeat(lambda: predictor(picture)["instances"].to("cpu"))
-        return workload.repeat(lambda: predictor(picture))
+            return workload.repeat(lambda: predictor(image)["instances"].to("cpu"))
+        return workload.repeat(lambda: predictor(image))
 
 
 def folder(contender: str, workload: Workload) -> list[float]:
@@ -84,14 +84,14 @@ def evaluation(contender: str, workload: Workload) -> list[float]:
 
 
 def metrics(contender: str, workload: Workload) -> list[float]:
-    """The twelve figures for 5,000 pictures of 100 detections each, from an annotation file."""
-    chance, pictures = np.random.default_rng(0), np.repeat(np.arange(5000), 7)
+    """The twelve figures for 5,000 images of 100 detections each, from an annotation file."""
+    chance, images = np.random.default_rng(0), np.repeat(np.arange(5000), 7)
     boxes = np.hstack([chance.uniform(0, 400, (35_000, 2)), 2 ** chance.uniform(3, 8, (35_000, 2))])
     classes = chance.integers(80, size=35_000)
     annotations = [
         {"id": n, "image_id": i, "category_id": k + 1, "bbox": x, "area": x[2] * x[3], "iscrowd": 0}
         for n, (i, k, x) in enumerate(
-            zip(*(v.tolist() for v in (pictures, classes, boxes)), strict=True), 1
+            zip(*(v.tolist() for v in (images, classes, boxes)), strict=True), 1
         )
     ]
     content = {
@@ -108,7 +108,7 @@ def metrics(contender: str, workload: Workload) -> list[float]:
     )
     error = chance.normal(0, 0.2, (500_000, 4))
     shifted = boxes[near] + error * boxes[near][:, [2, 3, 2, 3]] / 2
-    found = Detections(pictures[near], labels, shifted, np.exp(-abs(error).sum(1)))
+    found = Detections(images[near], labels, shifted, np.exp(-abs(error).sum(1)))
     (name,) = models.registered(file.parent)
 
     def ours() -> list[float]:
@@ -119,7 +119,7 @@ def metrics(contender: str, workload: Workload) -> list[float]:
     start = workload.now()  # Once is enough of this.
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(file)
-        rows = np.column_stack([found.pictures, found.boxes, found.scores, found.classes + 1])
+        rows = np.column_stack([found.images, found.boxes, found.scores, found.classes + 1])
         reference = COCOeval(truth, truth.loadRes(rows), "bbox")
         reference.evaluate()
         reference.accumulate()

@@ -11,8 +11,8 @@ from detectron2.utils.events import EventStorage
 from torch.utils.flop_counter import FlopCounterMode
 
 import fsaf
-from fsaf.acceleration import GraphCache, network_dtype, reuse_freed_memory
-from fsaf.engine.step import Step
+from fsaf.runtime import GraphCache, network_dtype, reuse_freed_memory
+from fsaf.training.step import Step
 
 from . import models
 from .common import Workload
@@ -90,12 +90,12 @@ def trainer(contender: str, workload: Workload) -> list[float]:
 
 
 def loader(contender: str, workload: Workload) -> list[float]:
-    """Per picture, through one worker."""
+    """Per image, through one worker."""
     cfg = models.config(contender, workload)
     cfg.DATASETS.TRAIN = models.registered(workload.files(4 if workload.photo else 28))
     cfg.DATALOADER.NUM_WORKERS, count = 1, 5 if workload.photo else 50
     kind: Any = DefaultTrainer if models.is_peer(contender) else fsaf.Trainer
     batches = iter(kind.build_train_loader(cfg))
     return workload.repeat(
-        lambda: sum(map(len, itertools.islice(batches, count))), count * workload.pictures
+        lambda: sum(map(len, itertools.islice(batches, count))), count * workload.images
     )

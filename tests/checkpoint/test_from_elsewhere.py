@@ -15,8 +15,8 @@ from fsaf.checkpoint.conventions import CAFFE
 from fsaf.checkpoint.fine_tuning import coco_class_names
 from fsaf.cli import main
 from fsaf.config import setting
-from fsaf.engine import evaluate
 from fsaf.modeling.batch import pad_images
+from fsaf.training import evaluate
 from helpers import assert_same_detections, edit_json, lively, tiny_config, tiny_model, train
 
 RETINANET = {"MODEL.META_ARCHITECTURE": "RetinaNet"}
@@ -63,11 +63,9 @@ def test_retinanet_starts_a_run_with_its_conventions(on_scenes, scenes, tmp_path
     assert {key.split(".")[0] for key in trainer.checkpointer.unfilled} == {"fsaf_head"}
 
     ours = started(settings | {"MODEL.FSAF.ANCHOR_FREE": False}).model.eval()
-    picture = [
-        {"image": torch.from_numpy(cv2.imread(str(scenes / "val/0001.png"))).permute(2, 0, 1)}
-    ]
+    image = [{"image": torch.from_numpy(cv2.imread(str(scenes / "val/0001.png"))).permute(2, 0, 1)}]
     with torch.no_grad():
-        assert_same_detections(ours(picture)[0]["instances"], theirs(picture)[0]["instances"], 0.01)
+        assert_same_detections(ours(image)[0]["instances"], theirs(image)[0]["instances"], 0.01)
 
 
 def test_the_runs_checkpoint_evaluates_and_resumes_under_the_config_it_began_from(

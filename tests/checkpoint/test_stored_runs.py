@@ -19,7 +19,7 @@ from fsaf.checkpoint.reading import FORMAT_VERSION
 from helpers import assert_same_detections, command, load
 
 STORED = Path(__file__).parent / "stored"
-PICTURE = STORED / "picture.png"
+IMAGE = STORED / "picture.png"
 each_run = pytest.mark.parametrize("run", sorted(STORED.glob("v*")), ids=lambda run: run.name)
 
 
@@ -39,7 +39,7 @@ def test_every_version_has_a_run():
 def test_it_predicts_as_it_did(run):
     predictor = fsaf.Predictor(run, settings={"MODEL.DEVICE": "cpu"})
     assert predictor.class_names == ["disc", "block", "wedge", "rod"]
-    assert_same_detections(predictor(PICTURE), expected(run), tolerance=0.02)
+    assert_same_detections(predictor(IMAGE), expected(run), tolerance=0.02)
 
 
 @each_run
@@ -48,7 +48,7 @@ def test_its_config_serves_detectron2s_predictor(run):
     fsaf.add_fsaf_config(cfg)
     cfg.merge_from_file(str(run / "config.yaml"))
     cfg.MODEL.WEIGHTS = str(run / "model_final.pth")
-    found = DefaultPredictor(cfg)(cv2.imread(str(PICTURE)))["instances"]
+    found = DefaultPredictor(cfg)(cv2.imread(str(IMAGE)))["instances"]
     assert_same_detections(found, expected(run), tolerance=0.02)
 
 

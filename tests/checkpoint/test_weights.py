@@ -113,10 +113,10 @@ def test_a_backbone_loads_from_a_local_file(hub, tmp_path, name):
     resnet, cfg = hub("resnet18"), load_config("fsaf_plus_R_18_small", ["MODEL.DEVICE", "cpu"])
     (tmp_path / "config.json").unlink()
     SAVERS[name](resnet.state_dict(), tmp_path / name)
-    model, picture = build_model(cfg).eval(), torch.randn(1, 3, 64, 64)
+    model, image = build_model(cfg).eval(), torch.randn(1, 3, 64, 64)
     Checkpointer(model, cfg).load_to_fine_tune(str(tmp_path / name))
-    found = model.backbone.bottom_up(picture)["res5"]
-    torch.testing.assert_close(found, resnet.forward_features(picture), rtol=1e-3, atol=1e-3)
+    found = model.backbone.bottom_up(image)["res5"]
+    torch.testing.assert_close(found, resnet.forward_features(image), rtol=1e-3, atol=1e-3)
     cfg.MODEL.PIXEL_STD = [1.0, 1.0, 1.0]
     with pytest.raises(UserError, match=r"was trained with MODEL\.PIXEL_STD"):
         Checkpointer(model, cfg).load(str(tmp_path / name))

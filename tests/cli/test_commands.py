@@ -10,7 +10,7 @@ import torch
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from PIL import Image
 
-from fsaf.data import read_picture
+from fsaf.data import read_image
 from helpers import ROOT, TINY, as_list, edit_json, load
 from helpers import command as fsaf
 
@@ -40,8 +40,8 @@ def test_eval_repeats_the_runs_result_in_a_new_folder_each_time(run, scenes, tmp
 def test_explain_draws_positive_and_ignored_cells(run, scenes, tmp_path):
     fsaf("explain", run, scenes, "--picture", "0002.png", "MODEL.FSAF.IGNORE_SCALE", 0.9)
     fsaf("explain", run, scenes, "--picture", "0002.png")
-    pictures = [Image.open(file) for file in tmp_path.glob("runs/*/0002-1-levels.png")]
-    assert len({picture.tobytes() for picture in pictures}) == 2
+    images = [Image.open(file) for file in tmp_path.glob("runs/*/0002-1-levels.png")]
+    assert len({image.tobytes() for image in images}) == 2
 
 
 def test_eval_with_multi_scale_testing(run, scenes, tmp_path):
@@ -120,13 +120,13 @@ def test_train_by_epochs_and_resume_with_the_runs_own_config(scenes, tmp_path, c
         ("eval {run} {data} INPUT.FORMAT BGR", "was trained with INPUT.FORMAT RGB"),
         ("eval {run}/config.yaml {data}", "not a checkpoint"),
         ("predict {run} gone.jpg", "gone.jpg does not exist"),
-        ("predict {run} .", "holds no pictures"),
+        ("predict {run} .", "holds no images"),
         ("predict {run} {data}/*.gif", "does not exist"),
         ("predict {run} {data}/val --set MODEL.DEVISE cpu", "Did you mean MODEL.DEVICE"),
         ("export {run} {run}/model_best.pth", "must end in .onnx"),
         ("convert {run}/model_best.pth new.pth", "not a checkpoint of MMDetection's FSAF"),
         ("convert gone.pth {run}/model_best.pth", "must be a new file"),
-        ("explain {run} {data} --picture gone.png", "lists no picture gone.png"),
+        ("explain {run} {data} --picture gone.png", "lists no image gone.png"),
         ("explain {run} {data} --object 99", "--object is 99"),
         ("demo --output {run}", "not empty"),
     ],
@@ -139,10 +139,12 @@ def test_a_mistake_gets_one_short_message(run, scenes, words, message):
 
 def test_a_mistake_in_a_loader_worker_gets_a_short_message_too(scenes, monkeypatch):
     def vanished(*_):
-        return read_picture("gone.png")
+        return read_image("gone.png")
 
-    monkeypatch.setattr("fsaf.data.mapper._picture", vanished)
-    monkeypatch.setattr("fsaf.engine.trainer.LevelTracker", lambda *_: None)  # It would read first.
+    monkeypatch.setattr("fsaf.data.mapper._image", vanished)
+    monkeypatch.setattr(
+        "fsaf.training.trainer.LevelTracker", lambda *_: None
+    )  # It would read first.
     with pytest.raises(SystemExit, match=r"^error: Cannot read gone.png[^\n]*$"):
         fsaf("train", scenes, "--config", "fsaf_demo", "DATALOADER.NUM_WORKERS", 1)
 

@@ -7,10 +7,10 @@ from html.parser import HTMLParser
 import pytest
 import torch
 
-from exports import SAMPLE, export, save_picture, write
+from exports import SAMPLE, export, save_image, write
 from fsaf.cli import main
 from fsaf.config import load_config
-from fsaf.engine.plan import plan_training
+from fsaf.training.plan import plan_training
 from helpers import SHARED_DATA, as_list, edit_json, needs_shared_data
 
 QUICKLY = ["--config", "fsaf_demo", "--epochs", 1]
@@ -33,8 +33,8 @@ def test_check_counts_and_lists_and_its_page_keeps_names_as_text(tmp_path, capsy
     assert ["007", "1", "1", "1", "2"] in lines
     assert ["(all)", "3", "4", "1", "2"] in lines
     repairs = [" ".join(line) for line in lines if line[:1] == ["repaired:"]]
-    assert "c.txt: clipped a box to the picture (annotation 2" in repairs[0]
-    assert "c.txt: dropped a box with no area in the picture (annotation 3" in repairs[1]
+    assert "c.txt: clipped a box to the image (annotation 2" in repairs[0]
+    assert "c.txt: dropped a box with no area in the image (annotation 3" in repairs[1]
 
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
@@ -62,14 +62,14 @@ def test_check_lists_every_error_and_training_stops_at_them(tmp_path, capsys):
 
 
 def test_without_a_validation_split_a_recorded_share_is_held_out(tmp_path, capsys):
-    pictures = {f"p{n}": ((40, 40), [("cat", (n, 2, 30, 30))]) for n in range(20)}
-    data = export("labelimg voc", {"train": pictures}, tmp_path / "data") / "train"
+    images = {f"p{n}": ((40, 40), [("cat", (n, 2, 30, 30))]) for n in range(20)}
+    data = export("labelimg voc", {"train": images}, tmp_path / "data") / "train"
     for n in range(20):
         for suffix in ("jpg", "xml"):
             shutil.copy(data / f"p{n}.{suffix}", data / f"p{n} copy.{suffix}")
     for run, seed in (("a", 1), ("b", 2)):
         fsaf("train", data, *QUICKLY, "--output", data / run, "SEED", seed)
-        assert "Holding out 6 pictures" in capsys.readouterr().out
+        assert "Holding out 6 images" in capsys.readouterr().out
     held, again = ((data / run / "holdout/held_out.txt").read_text().splitlines() for run in "ab")
     assert held == again
     assert len({file.replace(" copy", "") for file in held}) == 3  # Copies stay together.
@@ -79,14 +79,14 @@ def test_without_a_validation_split_a_recorded_share_is_held_out(tmp_path, capsy
     fsaf("eval", data / "a", data, "--output", "scored")
     for folder in (data / "a", tmp_path / "scored"):
         scored = json.loads((folder / "inference/analysis.json").read_text())
-        assert scored["pictures"] == 6
-        assert set() < {picture["file"] for picture in scored["worst"]} <= set(held)
+        assert scored["images"] == 6
+        assert set() < {image["file"] for image in scored["worst"]} <= set(held)
 
 
-def test_a_single_picture_trains_without_validation(tmp_path, capsys):
+def test_a_single_image_trains_without_validation(tmp_path, capsys):
     fsaf("train", export("labelme", {"train": SAMPLE["val"]}, tmp_path / "data"), *QUICKLY)
     assert "no AP is measured" in capsys.readouterr().out
-    save_picture(tmp_path / "new.jpg", (30, 30))
+    save_image(tmp_path / "new.jpg", (30, 30))
     fsaf("predict", "runs/data", "new.jpg", "--threshold", 0)
     (entry,) = json.loads((tmp_path / "runs/predict/predictions.json").read_text())
     assert {detection["label"] for detection in entry["detections"]} == {"007"}
@@ -104,7 +104,7 @@ def test_a_difficult_object_trains_and_is_a_crowd_in_evaluation(tmp_path):
     assert json.loads((run / "results.json").read_text())["bbox"]["AP"] is None
 
 
-def test_d11_the_caps_rise_to_fit_a_crowded_picture(run, own_scenes, tmp_path, capsys):
+def test_d11_the_caps_rise_to_fit_a_crowded_image(run, own_scenes, tmp_path, capsys):
     boxes = [[6 * (n % 20), 8 * (n // 20), 5, 7] for n in range(300)]
     crowd = [{"image_id": 1, "category_id": 1, "bbox": box} for box in boxes]
     edit_json(
@@ -123,7 +123,7 @@ def test_d11_the_caps_rise_to_fit_a_crowded_picture(run, own_scenes, tmp_path, c
 
 
 @pytest.mark.parametrize(
-    ("picture", "small", "large", "overrides", "size", "window"),
+    ("image", "small", "large", "overrides", "size", "window"),
     [
         (416, 14, 200, {}, 416, 256),
         (416, 19, 200, {}, 312, 256),  # large objects need fewer pixels
@@ -139,10 +139,10 @@ def test_d11_the_caps_rise_to_fit_a_crowded_picture(run, own_scenes, tmp_path, c
     ],
 )
 def test_the_small_config_scales_its_input_to_the_objects(
-    tmp_path, picture, small, large, overrides, size, window
+    tmp_path, image, small, large, overrides, size, window
 ):
     boxes = [("cat", (0, 0, large, large))] * 20 + [("rare", (0, 0, small, small))]
-    data = export("labelme", {"train": {"a": ((picture, picture), boxes)}}, tmp_path / "data")
+    data = export("labelme", {"train": {"a": ((image, image), boxes)}}, tmp_path / "data")
     settings = {"DATASETS.TRAIN": [str(data)], "DATASETS.TEST": []} | overrides
     cfg = plan_training(load_config("fsaf_plus_R_18_small", as_list(settings)), 1)
     assert cfg.INPUT.MIN_SIZE_TEST == cfg.INPUT.MIN_SIZE_TRAIN[2] == size

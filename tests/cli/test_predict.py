@@ -16,7 +16,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_predict_writes_detections_and_drawn_pictures(run, scenes, tmp_path):
+def test_predict_writes_detections_and_drawn_images(run, scenes, tmp_path):
     fsaf(
         "predict",
         run,
@@ -36,12 +36,12 @@ def test_predict_writes_detections_and_drawn_pictures(run, scenes, tmp_path):
     assert 0.1 <= min(detection["score"] for detection in detections) < 0.11
     assert {detection["label"] for detection in detections} <= {"disc", "block", "wedge", "rod"}
     drawn = [Image.open(file).tobytes() for file in (tmp_path / "out/drawn").iterdir()]
-    assert len(set(drawn)) == 7  # Two of the pictures share a name.
+    assert len(set(drawn)) == 7  # Two of the images share a name.
 
 
 def test_predict_finishes_the_rest_and_overwrites_no_input(run, scenes, tmp_path):
     (tmp_path / "drawn").mkdir()
-    (tmp_path / "drawn/a.jpg").write_text("not a picture")
+    (tmp_path / "drawn/a.jpg").write_text("not an image")
     Image.open(scenes / "val/0001.png").save(tmp_path / "drawn/b.jpg")
     before = (tmp_path / "drawn/b.jpg").read_bytes()
     with pytest.raises(SystemExit, match=r"Could not read drawn/a\.jpg"):
@@ -94,8 +94,8 @@ def frames_of(file):
 def test_a_video_gets_an_entry_per_frame_and_a_drawn_copy(run, scenes, tmp_path):
     write_video(tmp_path / "é 12:30.avi", scenes, 70)
     fsaf("predict", run, "é 12:30.avi", scenes / "val/0001.png", "--output", "out")
-    *entries, picture = load(tmp_path / "out/predictions.json")
-    assert ([e["frame"] for e in entries], "frame" in picture) == (list(range(70)), False)
+    *entries, image = load(tmp_path / "out/predictions.json")
+    assert ([e["frame"] for e in entries], "frame" in image) == (list(range(70)), False)
     frames, predictor = frames_of(tmp_path / "é 12:30.avi")[0], Predictor(run, "display")
     for n in (0, 69):
         expected = predictor(frames[n]).scores.tolist()
@@ -118,19 +118,19 @@ def test_damaged_videos_are_named_and_the_rest_are_finished(run, scenes, tmp_pat
     assert capfd.readouterr().err == ""
 
 
-def test_few_pictures_are_held_at_once_and_ctrl_c_keeps_the_results(run, tmp_path, monkeypatch):
+def test_few_images_are_held_at_once_and_ctrl_c_keeps_the_results(run, tmp_path, monkeypatch):
     for n in range(400):
         (tmp_path / f"{n:03d}.png").touch()
-    pictures, held = [], []
+    images, held = [], []
 
     def read(file):
-        if len(pictures) == 350:
+        if len(images) == 350:
             raise KeyboardInterrupt
-        held.append(sum(picture() is not None for picture in pictures))
-        pictures.append(weakref.ref(bgr := np.zeros((8, 8, 3), np.uint8)))
+        held.append(sum(image() is not None for image in images))
+        images.append(weakref.ref(bgr := np.zeros((8, 8, 3), np.uint8)))
         return bgr
 
-    monkeypatch.setattr("fsaf.inference.files.read_picture", read)
+    monkeypatch.setattr("fsaf.inference.files.read_image", read)
     with pytest.raises(SystemExit, match="130"):
         fsaf("predict", run, ".", "--output", "out", "--set", "INPUT.MIN_SIZE_TEST", 32)
     assert max(held) < 100

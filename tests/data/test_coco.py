@@ -14,7 +14,7 @@ from helpers import edit_json
 
 
 def read(path, split="train"):
-    """[(picture's name, [(class name, box)])]"""
+    """[(image's name, [(class name, box)])]"""
     name = fsaf.register_dataset(path)[split]
     classes = MetadataCatalog.get(name).thing_classes
     return [
@@ -93,7 +93,7 @@ def test_bad_boxes_are_clipped_or_dropped_and_named(small, caplog):
     edit_json(small, small, lambda content: content["annotations"].extend(added))
     assert read(small)[0] == ("0001.png", [("7", [100, 0, 128, 20])])
     assert "(annotation 3, 7 at 5, 5, 5, 14 in 0001.png), and 3 more like it" in caplog.text
-    assert "clipped a box to the picture (annotation 7" in caplog.text
+    assert "clipped a box to the image (annotation 7" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_bad_boxes_are_clipped_or_dropped_and_named(small, caplog):
         (lambda c: c["annotations"][0].update(image_id=3), "image_id, 3, is not listed"),
         (lambda c: c["images"][0].update(id=2), "same id"),
         (lambda c: c["images"][0].update(file_name="gone.png"), "gone.png: is missing"),
-        (lambda c: c.update(images=[], annotations=[]), "no pictures"),
+        (lambda c: c.update(images=[], annotations=[]), "no images"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(small, change, cause):

@@ -15,7 +15,7 @@ TURNED = {0: (10, 45, 90, 55), 90: (45, 10, 55, 90), 330: (12.86, 25.67, 87.14, 
 
 @pytest.fixture
 def saved(tmp_path):
-    """Writes the files, a picture for each None, and returns each split's pictures by name."""
+    """Writes the files, an image for each None, and returns each split's images by name."""
 
     def save(files):
         for shade, (name, text) in enumerate(files.items()):
@@ -26,7 +26,7 @@ def saved(tmp_path):
                 write(tmp_path / name, text if isinstance(text, str) else json.dumps(text))
         dataset = load_dataset(tmp_path)
         return {
-            name: {x.file[len(f"{tmp_path}/") :]: x for x in dataset.usable(name).pictures}
+            name: {x.file[len(f"{tmp_path}/") :]: x for x in dataset.usable(name).images}
             for name in dataset.splits
         }
 
@@ -49,7 +49,7 @@ def voc(more=""):
 
 
 def names(splits):
-    return {split: list(pictures) for split, pictures in splits.items()}
+    return {split: list(images) for split, images in splits.items()}
 
 
 @pytest.mark.parametrize("degrees", TURNED)
@@ -75,8 +75,8 @@ def test_labelmes_reserved_labels_are_no_classes(saved):
         {"label": label, "points": [[1, 1], [9, 1], [9, 9]]}
         for label in ("__ignore__", "cat", "_background_")
     ]
-    picture = saved({"a.jpg": None, "a.json": {"shapes": shapes}})["train"]["a.jpg"]
-    assert [a.label for a in picture.annotations] == ["cat"]
+    image = saved({"a.jpg": None, "a.json": {"shapes": shapes}})["train"]["a.jpg"]
+    assert [a.label for a in image.annotations] == ["cat"]
 
 
 TWO_CAMERAS = {

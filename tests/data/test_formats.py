@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fsaf
-from exports import LAYOUTS, SAMPLE, export, read_back, save_picture, voc_xml, write
+from exports import LAYOUTS, SAMPLE, export, read_back, save_image, voc_xml, write
 from fsaf import UserError
-from fsaf.data import checks, load_dataset, read_picture, scan
+from fsaf.data import checks, load_dataset, read_image, scan
 from helpers import SHARED_DATA, edit_json, needs_shared_data
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -44,7 +44,7 @@ def kinds(root, severity):
 
 
 @st.composite
-def pictures(draw, least_boxes):
+def images(draw, least_boxes):
     size = draw(st.tuples(st.integers(2, 70), st.integers(2, 70)))
     ends = [
         st.lists(st.integers(0, 4 * side), min_size=2, max_size=2, unique=True).map(sorted)
@@ -58,13 +58,13 @@ def pictures(draw, least_boxes):
 @each_layout
 @settings(max_examples=12)
 @given(
-    st.lists(pictures(0), max_size=3),
-    pictures(1),
-    pictures(0),
+    st.lists(images(0), max_size=3),
+    images(1),
+    images(0),
     st.text("aZ9 é木-", min_size=1, max_size=6),
 )
-def test_a_data_set_reads_back_the_same(layout, more, labelled, held_out, word):
-    train = {f"{n}{word}_": picture for n, picture in enumerate([labelled, *more])}
+def test_a_dataset_reads_back_the_same(layout, more, labelled, held_out, word):
+    train = {f"{n}{word}_": image for n, image in enumerate([labelled, *more])}
     data = {"train": train, "val": {"v": held_out}}
     with tempfile.TemporaryDirectory() as folder:
         assert read_back(export(layout, data, Path(folder))) == data
@@ -130,7 +130,7 @@ def test_two_formats_in_one_folder_are_both_named(root):
 
 
 @each_layout
-def test_d9_all_missing_and_truncated_pictures_are_named(layout, root):
+def test_d9_all_missing_and_truncated_images_are_named(layout, root):
     gone, cut = (
         next(export(layout, SAMPLE, root).rglob(f"{x}.jpg")) for x in ("b.1", "první kočka")
     )
@@ -139,33 +139,33 @@ def test_d9_all_missing_and_truncated_pictures_are_named(layout, root):
     with pytest.raises(UserError) as stop:
         read_back(root)
     assert "b.1" in str(stop.value)
-    assert "kočka.jpg: is not a picture, or is damaged" in str(stop.value)
+    assert "kočka.jpg: is not an image, or is damaged" in str(stop.value)
 
 
 @pytest.mark.parametrize("layout", ["roboflow coco", "labelimg voc", "labelme"])
 @pytest.mark.parametrize("size", [(64, 48), (48, 64)], ids=["as stored", "upright"])
-def test_d3_the_stated_size_tells_on_which_picture_the_boxes_lie(layout, size, root):
+def test_d3_the_stated_size_tells_on_which_image_the_boxes_lie(layout, size, root):
     data = {"train": {"a": (size, [("cat", (1, 2, *size))])}}
     exif = Image.Exif()
     exif[274] = 6
-    save_picture(export(layout, data, root) / "train/a.jpg", (64, 48), exif=exif)
+    save_image(export(layout, data, root) / "train/a.jpg", (64, 48), exif=exif)
     assert read_back(root) == data
-    assert read_picture(root / "train/a.jpg", size[::-1]).shape == (*size[::-1], 3)
+    assert read_image(root / "train/a.jpg", size[::-1]).shape == (*size[::-1], 3)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
-def test_d3_yolo_boxes_lie_on_the_upright_picture(root, suffix):
+def test_d3_yolo_boxes_lie_on_the_upright_image(root, suffix):
     data = {"train": {"a": ((48, 64), [("cat", (1, 2, 40, 60))])}}
     (export("labelimg yolo", data, root) / "train/a.jpg").unlink()
     exif = Image.Exif()
     exif[274] = 8
-    save_picture(root / f"train/a.{suffix}", (64, 48), exif=exif)
+    save_image(root / f"train/a.{suffix}", (64, 48), exif=exif)
     assert read_back(root) == data
-    assert read_picture(root / f"train/a.{suffix}", (64, 48)).shape == (64, 48, 3)
+    assert read_image(root / f"train/a.{suffix}", (64, 48)).shape == (64, 48, 3)
 
 
 @pytest.mark.parametrize("stated", [(0, 0), (500, 500)])
-def test_the_picture_on_disk_outranks_a_stated_name_and_size(root, stated):
+def test_the_image_on_disk_outranks_a_stated_name_and_size(root, stated):
     export("labelimg voc", SAMPLE, root)
     write(root / "val/c.xml", voc_xml("b.1", stated, SAMPLE["val"]["c"][1]))
     assert read_back(root) == SAMPLE
@@ -175,13 +175,13 @@ def test_boxes_that_fit_only_the_stated_size_are_not_clipped_in_silence(root):
     export("labelimg voc", SAMPLE, root)
     write(root / "val/c.xml", voc_xml("c", (500, 500), [("007", (5, 5, 250, 450))]))
     with pytest.raises(
-        UserError, match=r"c\.xml: its boxes were drawn on a picture of another size"
+        UserError, match=r"c\.xml: its boxes were drawn on an image of another size"
     ):
         read_back(root)
 
 
-def test_a_picture_that_labelimg_skipped_is_left_out_and_named(root):
-    save_picture(export("labelimg voc", SAMPLE, root) / "train/skipped.jpg", (9, 9))
+def test_an_image_that_labelimg_skipped_is_left_out_and_named(root):
+    save_image(export("labelimg voc", SAMPLE, root) / "train/skipped.jpg", (9, 9))
     assert read_back(root) == SAMPLE
     assert kinds(root, "note") == [
         f"{root}/train/skipped.jpg: left out, since it has no annotation file"
@@ -310,11 +310,11 @@ def test_a_coco_mask_without_a_box_gives_its_bounds(root):
     assert read_back(root)["val"]["c"][1] == [("007", (2, 5, 4, 8))]
 
 
-def test_identical_pictures_in_two_splits_are_found(root):
+def test_identical_images_in_two_splits_are_found(root):
     data = SAMPLE | {"val": {"c": SAMPLE["train"]["b.1"]}}
     shutil.copy(export("labelme", data, root) / "train/b.1.jpg", root / "val/c.jpg")
     (note,) = kinds(root, "note")
-    assert note.startswith(f"{root}/val/c.jpg: is identical to a picture of the train split")
+    assert note.startswith(f"{root}/val/c.jpg: is identical to an image of the train split")
     assert "train/b.1.jpg" in note
 
 
@@ -327,28 +327,28 @@ def test_limits_refuse_from_the_header_alone(root, monkeypatch):
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 40_000, 40_000, 8, 2, 0, 0, 0))
     huge = export("labelimg yolo", SAMPLE, root) / "val/huge.png"
     huge.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))
-    monkeypatch.setattr(checks, "MAX_BOXES_PER_PICTURE", 1)
+    monkeypatch.setattr(checks, "MAX_BOXES_PER_IMAGE", 1)
     errors = "\n".join(kinds(root, "error"))
     assert "huge.png: has over 1,000,000,000 pixels" in errors
     assert "b.1.jpg: has over 1 boxes" in errors
     with pytest.raises(UserError, match="pixels, the limit"):
-        read_picture(huge)
+        read_image(huge)
 
 
-def test_each_picture_is_scanned_once_until_it_changes(root, monkeypatch):
+def test_each_image_is_scanned_once_until_it_changes(root, monkeypatch):
     read_back(export("labelimg voc", SAMPLE, root))
     looked, look_at = [], scan._look_at
     monkeypatch.setattr(scan, "_look_at", lambda file: looked.append(file) or look_at(file))
     monkeypatch.setattr("fsaf.data.dataset._loaded", {})  # as in a new process
     assert (read_back(root), looked) == (SAMPLE, [])
-    save_picture(root / "val/c.jpg", (60, 70))
+    save_image(root / "val/c.jpg", (60, 70))
     assert (read_back(root)["val"]["c"][0], looked) == ((60, 70), [f"{root}/val/c.jpg"])
 
 
 @pytest.mark.parametrize("part", ["", "images/val"])
 def test_d10_edited_and_added_labels_are_read_again(root, part):
     path = export("ultralytics yolo", SAMPLE, root) / part
-    save_picture(root / "images/val/d.jpg", (10, 10))
+    save_image(root / "images/val/d.jpg", (10, 10))
     for row, boxes in (
         (None, []),
         ("0 .5 .5 1 1", [(0, 0, 10, 10)]),

@@ -8,7 +8,7 @@ from PIL import Image
 
 import fsaf
 from fsaf import UserError
-from fsaf.data import build_train_loader, pictures, read_picture
+from fsaf.data import build_train_loader, images, read_image
 from fsaf.data.loader import SAMPLERS, repeats_by_objects
 from fsaf.data.mapper import Mapper
 from fsaf.data.scenes import generate_scene
@@ -35,7 +35,7 @@ def test_the_mapper_equals_detectron2s(scenes, order, crop):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2)  # Its resizing is Pillow's.
 
 
-def test_m1_a_picture_with_only_crowd_boxes_trains_as_background(own_scenes, on_scenes):
+def test_m1_an_image_with_only_crowd_boxes_trains_as_background(own_scenes, on_scenes):
     file = own_scenes / "train.json"
     edit_json(file, file, lambda c: [a.update(iscrowd=a["image_id"] > 1) for a in c["annotations"]])
     loader = build_train_loader(tiny_config(on_scenes | {"DATASETS.TRAIN": (str(file),)}))
@@ -46,18 +46,18 @@ def test_m1_a_picture_with_only_crowd_boxes_trains_as_background(own_scenes, on_
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_a_batch_depends_on_seed_and_step_and_not_on_workers(on_scenes, sampler):
-    def pictures(settings, start):
+    def images(settings, start):
         settings |= {"DATALOADER.SAMPLER_TRAIN": sampler, "DATALOADER.REPEAT_THRESHOLD": 0.9}
         loader = build_train_loader(tiny_config(on_scenes | settings))
         loader.batch_sampler.start = start
         return [x["image"].tolist() for batch in itertools.islice(loader, 6 - start) for x in batch]
 
-    whole = pictures({}, 0)
-    assert pictures({"DATALOADER.NUM_WORKERS": 2}, 3) == whole[6:]
-    assert pictures({"SEED": 2}, 0) != whole
+    whole = images({}, 0)
+    assert images({"DATALOADER.NUM_WORKERS": 2}, 3) == whole[6:]
+    assert images({"SEED": 2}, 0) != whole
 
 
-def test_pictures_with_more_and_rarer_objects_come_oftener():
+def test_images_with_more_and_rarer_objects_come_oftener():
     objects = [[{"category_id": 0}] * 7, [{"category_id": 5}], [{"category_id": 5, "iscrowd": 1}]]
     roots = np.sqrt([0.3 + 7 * (4 / 7) ** 0.5, 0.3 + 2, 0.3])  # The average class has 4 objects.
     repeats = repeats_by_objects([{"annotations": x} for x in objects])
@@ -73,14 +73,14 @@ def test_pictures_with_more_and_rarer_objects_come_oftener():
     ],
     ids=["grey", "16 bits", "alpha"],
 )
-def test_every_kind_of_picture_becomes_bgr(pixels, bgr, tmp_path):
+def test_every_kind_of_image_becomes_bgr(pixels, bgr, tmp_path):
     Image.fromarray(pixels).save(tmp_path / "ü ü.png")
-    assert read_picture(tmp_path / "ü ü.png").tolist() == [[bgr] * 6] * 4
+    assert read_image(tmp_path / "ü ü.png").tolist() == [[bgr] * 6] * 4
 
 
 def test_a_palette_is_expanded(tmp_path):
     Image.new("RGB", (6, 4), (10, 20, 30)).quantize().save(tmp_path / "palette.png")
-    assert read_picture(tmp_path / "palette.png").tolist() == [[[30, 20, 10]] * 6] * 4
+    assert read_image(tmp_path / "palette.png").tolist() == [[[30, 20, 10]] * 6] * 4
 
 
 def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
@@ -108,7 +108,7 @@ def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
 
 
 def windows(tmp_path, size, box, count):
-    """Windows of 64 pixels on a picture that is black but for the box."""
+    """Windows of 64 pixels on an image that is black but for the box."""
     pixels = np.zeros((*size, 3), np.uint8)
     pixels[box[1] : box[3], box[0] : box[2]] = 200
     Image.fromarray(pixels).save(tmp_path / "a.png")
@@ -150,20 +150,20 @@ def test_exif_rotation_is_applied_unless_the_boxes_were_drawn_without_it(tmp_pat
     exif = Image.Exif()
     exif[274] = 6
     Image.new("RGB", (60, 40)).save(tmp_path / "turned.jpg", exif=exif)
-    assert read_picture(tmp_path / "turned.jpg").shape == (60, 40, 3)
-    assert read_picture(tmp_path / "turned.jpg", (40, 60)).shape == (40, 60, 3)
+    assert read_image(tmp_path / "turned.jpg").shape == (60, 40, 3)
+    assert read_image(tmp_path / "turned.jpg", (40, 60)).shape == (40, 60, 3)
     with pytest.raises(UserError, match="is 40×60, but its annotations say 30×20"):
-        read_picture(tmp_path / "turned.jpg", (20, 30))
+        read_image(tmp_path / "turned.jpg", (20, 30))
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png"])
 @pytest.mark.parametrize("share", [0, 0.5])
-def test_a_truncated_picture_is_named(scenes, tmp_path, suffix, share):
+def test_a_truncated_image_is_named(scenes, tmp_path, suffix, share):
     file = tmp_path / f"cut{suffix}"
     Image.open(scenes / "val/0001.png").save(file)
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
-    with pytest.raises(UserError, match=f"cut{suffix} is not a picture, or is damaged"):
-        read_picture(file)
+    with pytest.raises(UserError, match=f"cut{suffix} is not an image, or is damaged"):
+        read_image(file)
 
 
 def test_scenes_have_tiny_huge_thin_and_overlapping_objects():
@@ -190,8 +190,8 @@ def test_a_large_photo_is_decoded_small_and_its_boxes_stay_on_their_objects(
     annotation = {"bbox": [700, 560, 900, 660], "bbox_mode": 0, "category_id": 0}
     record = {"file_name": file, "height": 1203, "width": 1605, "annotations": [annotation]}
     cfg = tiny_config({"INPUT.CROP.ENABLED": crop, "INPUT.CROP.SIZE": [0.7, 0.7]})
-    decoded, decode = [], pictures.decode
-    monkeypatch.setattr(pictures, "decode", lambda *x: decoded.append(decode(*x)) or decoded[-1])
+    decoded, decode = [], images.decode
+    monkeypatch.setattr(images, "decode", lambda *x: decoded.append(decode(*x)) or decoded[-1])
     np.random.seed(0)
     entry = Mapper(cfg, training=True)(record)
     assert len(decoded[0]) == {"png": 1203, "jpg": 301 if crop else 151}[suffix]

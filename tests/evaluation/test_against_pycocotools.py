@@ -21,13 +21,11 @@ FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR", "ARs"
 IDS = [3, 7, 90]
 
 
-def evaluate(folder, annotations, detections, pictures=(5,)):
-    """`detections` are (picture, class, x, y, width, height, score)."""
+def evaluate(folder, annotations, detections, images=(5,)):
+    """`detections` are (image, class, x, y, width, height, score)."""
     content = {
         "info": {},
-        "images": [
-            {"id": n, "file_name": f"{n}.png", "width": 400, "height": 400} for n in pictures
-        ],
+        "images": [{"id": n, "file_name": f"{n}.png", "width": 400, "height": 400} for n in images],
         "annotations": [{"id": n, "iscrowd": 0} | a for n, a in enumerate(annotations, 1)],
         "categories": [{"id": n, "name": f"class {n}"} for n in IDS],
     }
@@ -35,31 +33,31 @@ def evaluate(folder, annotations, detections, pictures=(5,)):
     register_coco_instances(name := uuid.uuid4().hex, {}, folder / "truth.json", str(folder))
     evaluator = Evaluator(name, folder)
     rows = torch.tensor(detections, dtype=torch.float32).view(-1, 7)
-    for picture in pictures:
-        own = rows[rows[:, 0] == picture]
+    for image in images:
+        own = rows[rows[:, 0] == image]
         boxes = Boxes(torch.cat([own[:, 2:4], own[:, 2:4] + own[:, 4:6]], 1))
         found = Instances(
             (400, 400), pred_boxes=boxes, scores=own[:, 6], pred_classes=own[:, 1].long()
         )
-        evaluator.process([{"image_id": picture}], [{"instances": found}])
+        evaluator.process([{"image_id": image}], [{"instances": found}])
     return evaluator.evaluate()["bbox"], json.loads((folder / "analysis.json").read_text())
 
 
 @settings(max_examples=15)
 @given(st.integers(0, 10**6))
 def test_the_twelve_figures_are_pycocotools(tmp_path_factory, seed):
-    chance, folder, pictures = (
+    chance, folder, images = (
         np.random.default_rng(seed),
         tmp_path_factory.mktemp("c"),
         (9, 2, 40, 5),
     )
     annotations, detections = [], []
     for _ in range(chance.integers(1, 60)):
-        picture, k = int(chance.choice(pictures[:3])), int(chance.integers(3))
+        image, k = int(chance.choice(images[:3])), int(chance.integers(3))
         box = np.append(chance.uniform(0, 150, 2), 2 ** chance.uniform(3, 8, 2))
         annotations.append(
             {
-                "image_id": picture,
+                "image_id": image,
                 "category_id": IDS[k],
                 "bbox": box.tolist(),
                 "area": box[2] * box[3] * chance.uniform(0.3, 1),  # as of a mask
@@ -67,10 +65,10 @@ def test_the_twelve_figures_are_pycocotools(tmp_path_factory, seed):
             }
         )
         for _ in range(chance.integers(1, 15)):
-            where = picture if chance.random() < 0.9 else 5
+            where = image if chance.random() < 0.9 else 5
             label, tied_score = k if chance.random() < 0.8 else 0, chance.integers(1, 9) / 10
             detections.append([where, label, *(box * chance.uniform(0.85, 1.15, 4)), tied_score])
-    scores, analysis = evaluate(folder, annotations, detections, pictures)
+    scores, analysis = evaluate(folder, annotations, detections, images)
 
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(folder / "truth.json")

@@ -30,7 +30,7 @@ class FindsTheWhiteBox(torch.nn.Module):
         return outputs
 
 
-def test_every_size_and_flip_comes_back_to_the_original_picture():
+def test_every_size_and_flip_comes_back_to_the_original_image():
     cfg = tiny_config(
         {"TEST.AUG.ENABLED": True, "TEST.AUG.MIN_SIZES": (50, 200, 900), "TEST.AUG.MAX_SIZE": 600}
     )
@@ -41,12 +41,12 @@ def test_every_size_and_flip_comes_back_to_the_original_picture():
     assert found.pred_boxes.tensor.tolist() == [[30, 20, 80, 60]] * 6
 
 
-def test_with_flips_a_mirrored_picture_gives_mirrored_detections(run, scenes):
+def test_with_flips_a_mirrored_image_gives_mirrored_detections(run, scenes):
     predictor = fsaf.Predictor(
         run, settings={"TEST.AUG.ENABLED": True, "TEST.AUG.MIN_SIZES": [128]}
     )
-    picture = cv2.imread(str(scenes / "val/0001.png"))
-    found, mirrored = predictor([picture, picture[:, ::-1]])
+    image = cv2.imread(str(scenes / "val/0001.png"))
+    found, mirrored = predictor([image, image[:, ::-1]])
     x0, y0, x1, y1 = mirrored.pred_boxes.tensor.T
     mirrored.pred_boxes = Boxes(torch.stack([128 - x1, y0, 128 - x0, y1], 1))
     assert_same_detections(found, mirrored, 1e-2)

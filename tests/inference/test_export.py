@@ -35,16 +35,16 @@ def exported(tmp_path_factory):
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 20, 30), (3, 129, 95), (2, 500, 700)])
 @pytest.mark.parametrize("brightest", [0, 255])
-def test_p4_the_file_matches_pytorch_at_any_size_also_on_blank_pictures(exported, shape, brightest):
-    pictures = np.random.default_rng(0).integers(brightest + 1, size=(*shape, 3), dtype=np.uint8)
-    outputs = onnxruntime.InferenceSession(exported / "m.onnx").run(None, {"images": pictures})
+def test_p4_the_file_matches_pytorch_at_any_size_also_on_blank_images(exported, shape, brightest):
+    images = np.random.default_rng(0).integers(brightest + 1, size=(*shape, 3), dtype=np.uint8)
+    outputs = onnxruntime.InferenceSession(exported / "m.onnx").run(None, {"images": images})
     assert [x.shape for x in outputs] == [(shape[0], 100, 4), (shape[0], 100), (shape[0], 100)]
-    expected = fsaf.Predictor(exported / "m.pth")(list(pictures))
+    expected = fsaf.Predictor(exported / "m.pth")(list(images))
     for ours, *fields in zip(expected, *outputs, strict=True):
         boxes, scores, classes = map(torch.from_numpy, fields)
         assert (scores > 0).sum() == len(ours)
         assert float(scores[0]) == pytest.approx(float(ours.scores[:1].sum()), abs=1e-4)
-        # On a large blank picture thousands of cells tie, and NMS may keep any of them.
+        # On a large blank image thousands of cells tie, and NMS may keep any of them.
         if len(ours) and (brightest or shape[1] < 500):
             found = Instances(
                 shape[1:], pred_boxes=Boxes(boxes), scores=scores, pred_classes=classes
@@ -72,10 +72,10 @@ def test_the_program_in_the_docs(run, scenes, tmp_path):
     program = re.search(r"```python\n(import [^\n]*onnxruntime.*?)```", page, re.DOTALL)[1]
     assert len([line for line in program.splitlines() if line]) <= 10
     main(["export", str(run), str(tmp_path / "model.onnx")])
-    picture = shutil.copy(scenes / "val/0002.png", tmp_path / "picture.jpg")
+    image = shutil.copy(scenes / "val/0002.png", tmp_path / "image.jpg")
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     predictor = fsaf.Predictor(run, "display", {"MODEL.FSAF.PRECISION": "float32"})
-    expected, rows = predictor(picture), [line.split() for line in printed.splitlines()]
+    expected, rows = predictor(image), [line.split() for line in printed.splitlines()]
     assert (
         [row[0] for row in rows] == [predictor.class_names[k] for k in expected.pred_classes] != []
     )

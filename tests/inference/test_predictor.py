@@ -28,7 +28,7 @@ def test_a_path_an_array_and_a_list_give_the_same_from_a_checkpoint_alone(run, s
         assert_same_detections(found, predictor(file))
 
 
-def test_boxes_are_in_the_pictures_own_pixels(run, scenes):
+def test_boxes_are_in_the_images_own_pixels(run, scenes):
     predictor, small = fsaf.Predictor(run), cv2.imread(str(scenes / "val/0002.png"))
     large = predictor(cv2.resize(small, None, fx=3, fy=3, interpolation=cv2.INTER_CUBIC))
     assert large.image_size == (384, 384)
@@ -37,21 +37,21 @@ def test_boxes_are_in_the_pictures_own_pixels(run, scenes):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 5000), (3000, 2)])
-def test_pictures_of_any_shape(run, shape):
+def test_images_of_any_shape(run, shape):
     assert fsaf.Predictor(run)(np.zeros((*shape, 3), np.uint8)).image_size == shape
 
 
 @pytest.mark.parametrize(
     "bad", [None, np.zeros((9, 9), np.uint8), np.zeros((9, 9, 3)), np.zeros((0, 9, 3), np.uint8)]
 )
-def test_what_is_not_a_bgr_picture_is_refused(run, bad):
+def test_what_is_not_a_bgr_image_is_refused(run, bad):
     with pytest.raises(UserError, match="uint8 BGR array"):
         fsaf.Predictor(run)(bad)
 
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    """Makes one with both branches, whose scores vary from picture to picture."""
+    """Makes one with both branches, whose scores vary from image to image."""
 
     def make(settings=None):
         settings = {"MODEL.FSAF.CLASS_NAMES": list("abcd")} | (settings or {})
@@ -67,10 +67,10 @@ def test_detections_do_not_depend_on_the_rest_of_the_batch(checkpoint):
     predictor, batches = fsaf.Predictor(checkpoint({"MODEL.RETINANET.NORM": "GN"})), []
     chance = np.random.default_rng(0)
     widths = [128, 150, 300, 140, 155, 128, 160, 290]  # The first pad to 128, 160 and 320.
-    pictures = [chance.integers(256, size=(128, width, 3), dtype=np.uint8) for width in widths]
-    alone = [predictor(picture) for picture in pictures]
+    images = [chance.integers(256, size=(128, width, 3), dtype=np.uint8) for width in widths]
+    alone = [predictor(image) for image in images]
     predictor.model.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
-    for ours, expected in zip(predictor(pictures), alone, strict=True):
+    for ours, expected in zip(predictor(images), alone, strict=True):
         assert_same_detections(ours, expected, 0.01)
     assert (sorted(batches), predictor([])) == ([2, 2, 4], [])
 
@@ -83,17 +83,17 @@ def test_p1_a_path_an_array_and_the_test_loader_agree(checkpoint, scenes, order)
     batch = next(iter(fsaf.Trainer.build_test_loader(cfg, str(scenes / "val.json"))))
     assert len(batch) == 4
     for entry, output in zip(batch, predictor.model(batch), strict=True):
-        for picture in (entry["file_name"], cv2.imread(entry["file_name"])):
-            assert_same_detections(predictor(picture), output["instances"], 0.01)
+        for image in (entry["file_name"], cv2.imread(entry["file_name"])):
+            assert_same_detections(predictor(image), output["instances"], 0.01)
     red = cv2.imread(batch[0]["file_name"])[..., 2].mean()
     assert batch[0]["image"][order.index("R")].float().mean() == pytest.approx(red, abs=0.5)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(8, 200))
 def test_resizing_is_detectron2s_to_within_a_grey_level(height, width, size):
-    picture = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    image = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
     ours, theirs = (
-        kind(size, 10**5).get_transform(picture).apply_image(picture)
+        kind(size, 10**5).get_transform(image).apply_image(image)
         for kind in (Resize, ResizeShortestEdge)
     )
     assert np.abs(ours.astype(int) - theirs).max() <= 2

@@ -14,7 +14,7 @@ from helpers import assert_same_detections
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.integers(100, 2000))
-def test_tiles_cover_the_picture_and_overlap(height, width, tile):
+def test_tiles_cover_the_image_and_overlap(height, width, tile):
     whole, *tiles = views_of(height, width, tile).tolist()
     assert whole == [0, 0, width, height]
     assert bool(tiles) == (max(height, width) > tile)
@@ -54,7 +54,7 @@ def test_a_perfect_detectors_pieces_become_each_object_once(seed, whole_view_is_
     assert merged.pred_boxes.tensor.numpy() == pytest.approx(objects[merged.pred_classes], abs=7)
 
 
-def test_a_mosaic_has_the_objects_of_its_parts_past_the_cap_of_one_picture(run, scenes):
+def test_a_mosaic_has_the_objects_of_its_parts_past_the_cap_of_one_image(run, scenes):
     parts = [cv2.imread(str(scenes / f"train/{n:04d}.png")) for n in range(1, 17)]
     mosaic = np.vstack([np.hstack(parts[n : n + 4]) for n in range(0, 16, 4)])
     plain, tiled = (

@@ -60,7 +60,7 @@ def test_without_centerness_the_score_is_the_class_score():
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_picture_without_objects_trains_as_background(precision):
+def test_an_image_without_objects_trains_as_background(precision):
     model = tiny_model({"MODEL.FSAF.PRECISION": precision}, "fcos_R_50_FPN_1x")
     losses = model([entry([])])
     assert losses["loss_fcos_cls"] > losses["loss_fcos_loc"] == losses["loss_fcos_ctr"] == 0

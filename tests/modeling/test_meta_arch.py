@@ -270,7 +270,7 @@ def test_a_copy_is_a_model_of_its_own():
     assert_same_detections(detect(twin), expected)
 
 
-def test_diverged_weights_are_an_error_and_not_an_empty_picture():
+def test_diverged_weights_are_an_error_and_not_an_empty_image():
     model = tiny_model()
     model.state_dict()["backbone.fpn_lateral5.bias"].fill_(math.nan)
     with pytest.raises(FloatingPointError):

@@ -10,7 +10,7 @@ from fsaf.report.mistakes import lay_out
 from helpers import edit_json
 
 NAMES = ["<script>document.title='run'</script>", "猫 & 犬", "$\\frac{x$ {{7*7}}", "سمكة"]
-PICTURE = "<img src=x onerror=\"document.title='run'\">é.png"
+IMAGE = "<img src=x onerror=\"document.title='run'\">é.png"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def opened(browser, file, width=1200):
     page.on("pageerror", events.append)
     page.goto(file.as_uri())
     assert [event for event in events if not str(event).startswith("data:")] == [file.as_uri()]
-    assert page.evaluate("[...document.images].every(picture => picture.naturalWidth > 0)")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     return page
 
@@ -56,8 +56,8 @@ def test_names_stay_text_and_misses_are_drawn_on_their_objects(browser, own_scen
             category["name"] = name
 
     def one_object(content):
-        (own_scenes / "val/0001.png").rename(own_scenes / "val" / PICTURE)
-        content["images"] = [content["images"][0] | {"file_name": f"val/{PICTURE}"}]
+        (own_scenes / "val/0001.png").rename(own_scenes / "val" / IMAGE)
+        content["images"] = [content["images"][0] | {"file_name": f"val/{IMAGE}"}]
         content["annotations"] = [{"image_id": 1, "category_id": 1, "bbox": [32, 64, 16, 8]}]
 
     for split in ("train", "val"):
@@ -81,12 +81,10 @@ def test_names_stay_text_and_misses_are_drawn_on_their_objects(browser, own_scen
         page = opened(browser, folder / "report.html")
         assert (page.title(), page.locator("script").count()) == (f"{folder.name}: report", 0)
         assert page.locator(".matrix thead bdi").all_inner_texts() == NAMES
-        assert page.locator(".samples figcaption bdi").all_inner_texts() == [PICTURE]
-        picture, box = (page.locator(x).bounding_box() for x in (".picture img", ".box.unseen"))
-        place = [box["x"] - picture["x"], box["y"] - picture["y"], box["width"], box["height"]]
-        assert [128 * x / picture["width"] for x in place] == pytest.approx(
-            [32, 64, 16, 8], abs=0.2
-        )
+        assert page.locator(".samples figcaption bdi").all_inner_texts() == [IMAGE]
+        image, box = (page.locator(x).bounding_box() for x in (".image img", ".box.unseen"))
+        place = [box["x"] - image["x"], box["y"] - image["y"], box["width"], box["height"]]
+        assert [128 * x / image["width"] for x in place] == pytest.approx([32, 64, 16, 8], abs=0.2)
 
 
 def test_the_matrix_of_many_classes_keeps_those_with_the_most_mistakes(run):

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from detectron2.config import CfgNode
 
     from .data import register_dataset
-    from .engine import Trainer
     from .inference import Predictor
     from .modeling import SELECTION_REGISTRY, FSAFHead, Objects
+    from .training import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ _HOMES = {
     "FSAFHead": "modeling",
     "Objects": "modeling",
     "Predictor": "inference",
-    "Trainer": "engine",
+    "Trainer": "training",
     "register_dataset": "data",
 }
 

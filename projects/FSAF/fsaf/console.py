@@ -81,7 +81,7 @@ class Progress:
 class WithProgress(Iterable[T]):
     """A sized collection that shows how far a loop over it has come."""
 
-    def __init__(self, items: Iterable[T], label: str, unit: str = "picture") -> None:
+    def __init__(self, items: Iterable[T], label: str, unit: str = "image") -> None:
         self._items, self._label, self._unit = items, label, unit
 
     def __len__(self) -> int:

@@ -8,18 +8,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .outputs import owner_of
+
 PARTIAL = ".partial"
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """With `durable`, the content is on the disk before it takes the old file's place."""
+    if owner := owner_of(path):
+        owner.claim([path.absolute().relative_to(owner.folder.absolute())])
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
+        if owner:
+            owner.record(path, content=partial)
         partial.replace(path)
     except OSError as error:
         if error.errno and error.filename in (None, str(partial)):

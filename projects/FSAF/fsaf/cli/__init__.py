@@ -8,7 +8,7 @@ from .. import __version__
 from ..console import reporting_mistakes, start_logging
 from ..errors import require_detectron2
 
-DATA_HELP = "a data set's folder, or its annotation file: COCO, Pascal VOC, YOLO or labelme"
+DATA_HELP = "a dataset's folder, or its annotation file: COCO, Pascal VOC, YOLO or labelme"
 MODEL_HELP = "a run folder (its best checkpoint, else its last) or a checkpoint file"
 
 
@@ -35,11 +35,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     settings(command("demo", "Train on generated scenes and draw detections, in a few minutes."))
 
-    check = command("check", "Count a data set's pictures and boxes, and list its problems.")
+    check = command("check", "Count a dataset's images and boxes, and list its problems.")
     check.add_argument("data", metavar="DATA", help=DATA_HELP)
     settings(check)
 
-    train = command("train", "Train a detector on labelled pictures.")
+    train = command("train", "Train a detector on labelled images.")
     train.add_argument("data", metavar="DATA", help=DATA_HELP)
     train.add_argument(
         "--config", metavar="NAME|FILE", help="default: the best recipe for this machine"
@@ -56,10 +56,10 @@ def build_parser() -> argparse.ArgumentParser:
     cluster(evaluate)
     settings(evaluate)
 
-    predict = command("predict", "Detect objects in pictures and videos, and draw them.")
+    predict = command("predict", "Detect objects in images and videos, and draw them.")
     predict.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     predict.add_argument(
-        "rest", nargs="+", metavar="SOURCE", help="a picture, a video, a folder or a glob"
+        "rest", nargs="+", metavar="SOURCE", help="an image, a video, a folder or a glob"
     )
     predict.add_argument(
         "--threshold",
@@ -68,7 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="the lowest score to report (default: the one with the best F1 on validation)",
     )
     predict.add_argument(
-        "--tile", type=_count, metavar="PIXELS", help="cut larger pictures into tiles of this side"
+        "--tile", type=_count, metavar="PIXELS", help="cut larger images into tiles of this side"
     )
     predict.add_argument("--no-draw", action="store_true", help="write predictions.json alone")
     predict.add_argument(

@@ -4,7 +4,7 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
-from ..engine import Cluster
+from ..training import Cluster
 
 
 def output_folder(chosen: str | None, name: str) -> Path:

@@ -9,7 +9,7 @@ from ..checkpoint import local_weights, read_checkpoint, stored_config
 from ..config import default_device, differences, load_config
 
 DEFAULT_CONFIGS = {"cpu": "fsaf_plus_R_18_small", "cuda": "fsaf_plus_R_50_FPN_1x"}
-PICTURES_IN_1X = 90_000 * 16
+IMAGES_IN_1X = 90_000 * 16
 DEFAULT_EPOCHS = 24  # in place of the 1x schedule, which only COCO is large enough for
 _OF_THE_RUN = ("WEIGHTS", "DEVICE", "NUM_CLASSES", "CLASS_NAMES", "TOPK_CANDIDATES_TEST")
 
@@ -20,7 +20,7 @@ def starting_config(chosen: str | Path | None, settings: dict[str, Any]) -> CfgN
     cfg = load_config(chosen or DEFAULT_CONFIGS["cuda" if device.startswith("cuda") else "cpu"])
     if not chosen and settings.get("MODEL.WEIGHTS"):
         cfg = _fitting(local_weights(settings["MODEL.WEIGHTS"]), cfg)
-    if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == PICTURES_IN_1X:
+    if cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH == IMAGES_IN_1X:
         cfg.SOLVER.EPOCHS = cfg.SOLVER.EPOCHS or DEFAULT_EPOCHS
     return cfg
 

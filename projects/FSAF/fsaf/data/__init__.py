@@ -2,17 +2,17 @@
 
 from .catalog import class_names_of, register_dataset, registered_name
 from .dataset import Dataset, load_dataset
+from .images import IMAGE_SUFFIXES, read_image
 from .loader import build_test_loader, build_train_loader, test_records, training_records
-from .pictures import PICTURE_SUFFIXES, read_picture
 
 __all__ = [
-    "PICTURE_SUFFIXES",
+    "IMAGE_SUFFIXES",
     "Dataset",
     "build_test_loader",
     "build_train_loader",
     "class_names_of",
     "load_dataset",
-    "read_picture",
+    "read_image",
     "register_dataset",
     "registered_name",
     "test_records",

@@ -23,7 +23,7 @@ class _Resizing(T.ResizeTransform):
 
 
 class Resize(T.ResizeShortestEdge):
-    """Keeps at least one pixel of a picture that is very long and thin."""
+    """Keeps at least one pixel of an image that is very long and thin."""
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
         plain = super().get_transform(image)
@@ -33,7 +33,7 @@ class Resize(T.ResizeShortestEdge):
 
 
 class Window(T.Augmentation):
-    """A square cut from the resized picture, most often around one of its objects.
+    """A square cut from the resized image, most often around one of its objects.
 
     A step then costs the same at any scale, needs no padding, and sees objects however sparse.
     """
@@ -54,7 +54,7 @@ class Window(T.Augmentation):
 
 
 def usual_pixels(keys: CfgNode, training: bool) -> float:
-    """The area of the network's input for a 4:3 picture, to estimate costs by."""
+    """The area of the network's input for a 4:3 image, to estimate costs by."""
     if training and keys.WINDOW:
         return keys.WINDOW**2
     shorter = max(keys.MIN_SIZE_TRAIN) if training else keys.MIN_SIZE_TEST
@@ -63,7 +63,7 @@ def usual_pixels(keys: CfgNode, training: bool) -> float:
 
 
 def spare_reduction(keys: CfgNode, height: int, width: int) -> int:
-    """By which of 1, 2, 4 and 8 a picture can shrink and still never be enlarged in training."""
+    """By which of 1, 2, 4 and 8 an image can shrink and still never be enlarged in training."""
     if 0 in keys.MIN_SIZE_TRAIN or (keys.CROP.ENABLED and keys.CROP.TYPE.startswith("absolute")):
         return 1
     shorter, longer = sorted([height, width])

@@ -1,4 +1,4 @@
-"""Registers data sets with Detectron2's catalogs, with classes matched by name."""
+"""Registers datasets with Detectron2's catalogs, with classes matched by name."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -15,13 +15,13 @@ from .dataset import Dataset, load_dataset, paused_garbage_collection
 from .formats.coco import as_coco
 from .records import SPLITS, Split
 
-Record = dict[str, Any]  # one picture in Detectron2's standard format
+Record = dict[str, Any]  # one image in Detectron2's standard format
 
 _kept: list[dict[str, list[Record]]] = []
 
 
 def register_dataset(path: str | Path) -> dict[str, str]:
-    """Register each split of a data set, and return their names: {"train": ..., "val": ...}."""
+    """Register each split of a dataset, and return their names: {"train": ..., "val": ...}."""
     dataset = load_dataset(path)
     classes = class_names_in(dataset)
     return {split: _register(dataset, split, classes) for split in dataset.splits}
@@ -36,7 +36,7 @@ def records_of(name: str) -> list[Record]:
 
 @contextmanager
 def keeping_records() -> Iterator[None]:
-    """Within this, `records_of` reads each data set once, not at each call."""
+    """Within this, `records_of` reads each dataset once, not at each call."""
     _kept.append({})
     try:
         yield
@@ -72,7 +72,7 @@ def registered_name(entry: str, split: str, class_names: Sequence[str]) -> str:
     own = MetadataCatalog.get(entry).get("thing_classes")
     if class_names and own and list(own) != list(class_names):
         raise UserError(
-            f"The data set {entry} has the classes {some_of(own, 10)}, but the model has "
+            f"The dataset {entry} has the classes {some_of(own, 10)}, but the model has "
             f"{some_of(class_names, 10)}. Register it with the model's classes in their order, "
             "or give the path of its annotation file, whose classes are matched by name."
         )
@@ -84,7 +84,7 @@ def _find(entry: str, split: str) -> tuple[Dataset, str]:
     if named in SPLITS and path and not Path(entry).exists():
         entry, split = path, named
     if not Path(entry).expanduser().exists():
-        raise UserError(f"{entry} is neither a registered data set nor a path that exists.")
+        raise UserError(f"{entry} is neither a registered dataset nor a path that exists.")
     return load_dataset(entry), split
 
 
@@ -96,7 +96,7 @@ def _register(dataset: Dataset, wanted: str, classes: list[str]) -> str:
     if name in DatasetCatalog:
         return name
     unknown = set(split.category_ids) - set(classes)
-    if unknown and (used := unknown & {a.label for x in split.pictures for a in x.annotations}):
+    if unknown and (used := unknown & {a.label for x in split.images for a in x.annotations}):
         raise UserError(
             f"{dataset.path} has boxes of {some_of(sorted(used))}, but the model knows only "
             f"{some_of(classes, 10)}. Rename those classes, or train on data that has them."
@@ -106,16 +106,16 @@ def _register(dataset: Dataset, wanted: str, classes: list[str]) -> str:
         thing_classes=classes,
         evaluator_type="coco",
         own_category_ids=split.category_ids,
-        most_objects=max(len(picture.annotations) for picture in split.pictures),
+        most_objects=max(len(image.annotations) for image in split.images),
     )
-    if any(a.difficult for picture in split.pictures for a in picture.annotations):
+    if any(a.difficult for image in split.images for a in image.annotations):
         _mark_difficult_as_crowd(name, split, classes)
     return name
 
 
 def _mark_difficult_as_crowd(name: str, split: Split, classes: list[str]) -> None:
     """For Detectron2's own evaluator, which would make its ground truth from the records."""
-    content = as_coco(split.pictures, {label: index for index, label in enumerate(classes)})
+    content = as_coco(split.images, {label: index for index, label in enumerate(classes)})
     for annotation in content["annotations"]:
         annotation["iscrowd"] |= annotation["difficult"]
     file = cache_folder() / f"{name}.json"
@@ -129,10 +129,10 @@ def _records(split: Split, class_names: list[str]) -> list[Record]:
     corners = BoxMode.XYXY_ABS
     return [
         {
-            "file_name": picture.file,
-            "image_id": picture.id,
-            "width": picture.width,
-            "height": picture.height,
+            "file_name": image.file,
+            "image_id": image.id,
+            "width": image.width,
+            "height": image.height,
             "annotations": [
                 {
                     "bbox": list(a.box),
@@ -142,8 +142,8 @@ def _records(split: Split, class_names: list[str]) -> list[Record]:
                     "difficult": a.difficult,
                     "area": a.area,
                 }
-                for a in picture.annotations
+                for a in image.annotations
             ],
         }
-        for picture in split.pictures
+        for image in split.images
     ]

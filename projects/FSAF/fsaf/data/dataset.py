@@ -1,4 +1,4 @@
-"""A data set from its path: read, scanned and checked once, until its files change."""
+"""A dataset from its path: read, scanned and checked once, until its files change."""
 
 import gc
 import hashlib
@@ -46,15 +46,13 @@ class Dataset:
         if errors := [problem for problem in split.problems if problem.severity == "error"]:
             lines = "\n".join(f"  {error}" for error in errors)
             raise UserError(f"{self.path} cannot be used as it is:\n{lines}")
-        if not split.pictures:
-            raise UserError(f"{self.path} lists no pictures.")
+        if not split.images:
+            raise UserError(f"{self.path} lists no images.")
         if name not in self._announced:
             self._announced.add(name)
             where = f"{self.path}, {name}" if len(self.splits) > 1 else self.path
-            boxes = sum(len(picture.annotations) for picture in split.pictures)
-            logger.info(
-                f"{where}: {len(split.pictures)} pictures and {boxes} boxes in {self.format}."
-            )
+            boxes = sum(len(image.annotations) for image in split.images)
+            logger.info(f"{where}: {len(split.images)} images and {boxes} boxes in {self.format}.")
             _count(split.problems)
         return split
 
@@ -74,8 +72,8 @@ _loaded: dict[Path, Dataset] = {}
 def load_dataset(data: str | Path) -> Dataset:
     """Splits may hold errors; `Dataset.usable` stops at them."""
     if not Path(data).expanduser().exists():
-        raise UserError(f"{data} does not exist. Give a data set's folder or its annotation file.")
-    # Not resolved: the pictures lie beside a linked annotation file, not beside its target.
+        raise UserError(f"{data} does not exist. Give a dataset's folder or its annotation file.")
+    # Not resolved: the images lie beside a linked annotation file, not beside its target.
     path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
     listing = _listing(path)
     known = _loaded.get(path)
@@ -85,10 +83,10 @@ def load_dataset(data: str | Path) -> Dataset:
     stamps = {str(file): stamp(file) for file in listing}
     with paused_garbage_collection():
         format_name, splits = read_any(path)
-        pictures = [picture for split in splits.values() for picture in split.pictures]
-        picture_stamps = {picture.file: stamp(picture.file) for picture in pictures}
-        check(splits, scan(picture_stamps, path))
-    stamps |= picture_stamps
+        images = [image for split in splits.values() for image in split.images]
+        image_stamps = {image.file: stamp(image.file) for image in images}
+        check(splits, scan(image_stamps, path))
+    stamps |= image_stamps
     version = hashlib.sha256(msgspec.json.encode(list(stamps.values()))).hexdigest()
     ordered = {name: splits[name] for name in SPLITS if name in splits}
     _loaded[path] = Dataset(path, format_name, ordered, stamps, listing, version)
@@ -100,14 +98,14 @@ def _listing(path: Path) -> list[Path]:
     if path.suffix.lower() == ".json" and path.is_file():
         return [path]
     root = path if path.is_dir() else path.parent
-    # Given one split, its labels or its pictures lie beside it, and its class names above.
+    # Given one split, its labels or its images lie beside it, and its class names above.
     roots = {root, *(swap_folder(root, *pair) for pair in permutations(["images", "labels"]))}
     roots |= {
         place.parent for place in (root, root.parent) if place.name in ("ImageSets", "Annotations")
     }
     listing = {file for place in root.parents[:2] for file in place.glob("*.y*ml")}
     for folder in map(Folder, roots):
-        listing.update(folder.files(*LABEL_SUFFIXES), folder.picture_folders())
+        listing.update(folder.files(*LABEL_SUFFIXES), folder.image_folders())
     return sorted(listing)
 
 

@@ -1,4 +1,4 @@
-"""The files of a data set's folder, and what their names say."""
+"""The files of a dataset's folder, and what their names say."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ..errors import UserError
-from .pictures import PICTURE_SUFFIXES
+from .images import IMAGE_SUFFIXES
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -47,31 +47,31 @@ class Folder:
     def files(self, *suffixes: str) -> list[Path]:
         return [Path(file) for suffix in suffixes for file in self._by_suffix[suffix]]
 
-    def picture_folders(self) -> list[Path]:
-        files = (file for suffix in PICTURE_SUFFIXES for file in self._by_suffix[suffix])
+    def image_folders(self) -> list[Path]:
+        files = (file for suffix in IMAGE_SUFFIXES for file in self._by_suffix[suffix])
         return sorted(map(Path, {file.rpartition("/")[0] for file in files}))
 
     @cached_property
-    def pictures(self) -> list[Path]:
-        return sorted(self.files(*PICTURE_SUFFIXES))
+    def images(self) -> list[Path]:
+        return sorted(self.files(*IMAGE_SUFFIXES))
 
     @cached_property
-    def _pictures_by_stem(self) -> dict[str, list[Path]]:
+    def _images_by_stem(self) -> dict[str, list[Path]]:
         found = defaultdict(list)
-        for picture in self.pictures:
-            found[plain(picture.stem)].append(picture)
+        for image in self.images:
+            found[plain(image.stem)].append(image)
         return dict(found)
 
-    def has_picture_for(self, labels: Path) -> bool:
-        return plain(labels.stem) in self._pictures_by_stem
+    def has_image_for(self, labels: Path) -> bool:
+        return plain(labels.stem) in self._images_by_stem
 
-    def picture_for(self, labels: Path, stated: str) -> Path:
-        """The picture that is named like a labels file or, failing that, as the file states."""
+    def image_for(self, labels: Path, stated: str) -> Path:
+        """The image that is named like a labels file or, failing that, as the file states."""
         name = listed_path(stated or labels.name)
         stems = [labels.stem, name.stem]
-        if Path(labels.stem).suffix.lower() in PICTURE_SUFFIXES:  # as in cat.jpg.xml
+        if Path(labels.stem).suffix.lower() in IMAGE_SUFFIXES:  # as in cat.jpg.xml
             stems.insert(0, Path(labels.stem).stem)
-        matches = (self._pictures_by_stem.get(plain(stem)) for stem in stems)
+        matches = (self._images_by_stem.get(plain(stem)) for stem in stems)
         found: list[Path] = next(filter(None, matches), [])
         split = self.split_of(labels.parent)
         found = [x for x in found if split is None or self.split_of(x.parent) in (split, None)]
@@ -106,7 +106,7 @@ class Folder:
         if None in found and "train" in found:
             raise UserError(
                 f"{found[None][0]} lies in no split, while {found['train'][0]} is for training. "
-                "Move it into a split's folder, or out of the data set."
+                "Move it into a split's folder, or out of the dataset."
             )
         return {split or "train": members for split, members in found.items()}
 

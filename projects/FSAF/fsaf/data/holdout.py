@@ -16,24 +16,24 @@ MOST_HELD_OUT = 5000
 def hold_out(split: Split, folder: Path, seed: int = 0) -> int:
     """Write train.json, val.json and held_out.txt, and return the count held out; 0 if too few.
 
-    The choice depends on the seed and the pictures' content alone, so copies stay together.
+    The choice depends on the seed and the images' content alone, so copies stay together.
     """
-    labelled = {picture.digest for picture in split.pictures if picture.annotations}
+    labelled = {image.digest for image in split.images if image.annotations}
     if len(labelled) < 2:
         return 0
     chosen: set[str] = set()
-    # Pictures with and without boxes are drawn apart, so that both parts have boxes.
-    for digests, least in ((labelled, 1), ({x.digest for x in split.pictures} - labelled, 0)):
+    # Images with and without boxes are drawn apart, so that both parts have boxes.
+    for digests, least in ((labelled, 1), ({x.digest for x in split.images} - labelled, 0)):
         order = sorted(digests, key=lambda x: hashlib.sha256(f"{seed} {x}".encode()).digest())
-        share = min(HELD_OUT_SHARE, MOST_HELD_OUT / len(split.pictures))
+        share = min(HELD_OUT_SHARE, MOST_HELD_OUT / len(split.images))
         chosen.update(order[: max(least, round(share * len(order)))])
     parts = {
-        "train": [picture for picture in split.pictures if picture.digest not in chosen],
-        "val": [picture for picture in split.pictures if picture.digest in chosen],
+        "train": [image for image in split.images if image.digest not in chosen],
+        "val": [image for image in split.images if image.digest in chosen],
     }
-    for name, pictures in parts.items():
-        write_json(folder / f"{name}.json", as_coco(pictures, split.category_ids))
-    write_text(folder / "held_out.txt", "".join(f"{picture.file}\n" for picture in parts["val"]))
+    for name, images in parts.items():
+        write_json(folder / f"{name}.json", as_coco(images, split.category_ids))
+    write_text(folder / "held_out.txt", "".join(f"{image.file}\n" for image in parts["val"]))
     return len(parts["val"])
 
 
@@ -44,8 +44,8 @@ def repeat_hold_out(split: Split, earlier: Path, folder: Path) -> bool:
     trained = {
         entry["file_name"] for entry in json.loads((earlier / "train.json").read_bytes())["images"]
     }
-    rest = [picture for picture in split.pictures if picture.file not in trained]
-    if not 0 < len(rest) < len(split.pictures):
+    rest = [image for image in split.images if image.file not in trained]
+    if not 0 < len(rest) < len(split.images):
         return False
     write_json(folder / "val.json", as_coco(rest, split.category_ids))
     return True

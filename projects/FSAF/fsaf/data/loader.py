@@ -31,7 +31,7 @@ from .workers import Loader, ready_to_send
 
 SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler", "ObjectSampler")
 BACKGROUND_WORTH = 0.3  # in objects of an average class
-Draw = tuple[int, tuple[int, ...]]  # a picture's index, and the seed of its augmentation
+Draw = tuple[int, tuple[int, ...]]  # an image's index, and the seed of its augmentation
 
 
 class TrainingBatches:
@@ -62,7 +62,7 @@ class TrainingBatches:
 
 
 def repeats_by_objects(records: list[Record]) -> torch.Tensor:
-    """How often an epoch shows each picture: the more objects it has and the rarer, the oftener."""
+    """How often an epoch shows each image: the more objects it has and the rarer, the oftener."""
     classes = [
         [a["category_id"] for a in record.get("annotations", []) if not a.get("iscrowd")]
         for record in records
@@ -103,12 +103,12 @@ def test_records(cfg: CfgNode, entry: str) -> list[Record]:
 
 def build_train_loader(cfg: CfgNode) -> DataLoader[Record]:
     records = training_records(cfg)
-    pictures = _Augmented(records, Mapper(cfg, training=True))
-    return Loader(cfg, pictures, TrainingBatches(cfg, records))
+    images = _Augmented(records, Mapper(cfg, training=True))
+    return Loader(cfg, images, TrainingBatches(cfg, records))
 
 
 def build_test_loader(cfg: CfgNode, entry: str) -> DataLoader[Record]:
-    """This process's share of the pictures, in batches of one padded size."""
+    """This process's share of the images, in batches of one padded size."""
     records, mapper = test_records(cfg, entry), Mapper(cfg, training=False)
     share = list(InferenceSampler(len(records)))
     # Where a record states no size, one too large to share a batch stands in.
@@ -122,10 +122,10 @@ def _records(cfg: CfgNode, entry: str, split: str) -> list[Record]:
     try:
         return records_of(name)
     except FileNotFoundError as error:
-        pictures = MetadataCatalog.get(name).get("image_root")
+        images = MetadataCatalog.get(name).get("image_root")
         raise UserError(
-            f"The data set {name} needs {Path(error.filename).absolute()}"
-            + (f", and its pictures in {Path(pictures).absolute()}" if pictures else "")
+            f"The dataset {name} needs {Path(error.filename).absolute()}"
+            + (f", and its images in {Path(images).absolute()}" if images else "")
             + ". Put them there, or point $DETECTRON2_DATASETS at the folder that holds coco/, or "
             "set DATASETS.TRAIN and DATASETS.TEST to the paths of your own annotation files."
         ) from error

@@ -9,11 +9,11 @@ from detectron2.structures import Boxes, BoxMode, Instances
 
 from .augmentation import LEAST_VISIBLE, build_augmentations, spare_reduction
 from .catalog import Record
-from .pictures import read_picture, to_model_input
+from .images import read_image, to_model_input
 
 
 class Mapper:
-    """Does what Detectron2's `DatasetMapper` does for boxes, on pictures from `read_picture`."""
+    """Does what Detectron2's `DatasetMapper` does for boxes, on images from `read_image`."""
 
     def __init__(self, cfg: CfgNode, training: bool) -> None:
         self.augmentations = T.AugmentationList(build_augmentations(cfg.INPUT, training))
@@ -25,18 +25,18 @@ class Mapper:
     def __call__(self, record: Record) -> Record:
         if self.training:
             return self.with_objects(record)
-        return _without_annotations(record) | self.from_picture(_picture(record))
+        return _without_annotations(record) | self.from_image(_image(record))
 
-    def from_picture(self, bgr: np.ndarray) -> Record:
+    def from_image(self, bgr: np.ndarray) -> Record:
         resized = bgr if self.keeps_size else self._resizing(bgr).apply_image(bgr)
         image = to_model_input(self._in_channel_order(resized))
         return {"image": image, "height": bgr.shape[0], "width": bgr.shape[1]}
 
-    def _resizing(self, picture: np.ndarray) -> T.Transform:
-        return self.augmentations.augs[0].get_transform(picture)
+    def _resizing(self, image: np.ndarray) -> T.Transform:
+        return self.augmentations.augs[0].get_transform(image)
 
     def test_size(self, record: Record) -> tuple[int, int] | None:
-        """The height and width that `from_picture` will give, if the record states its own."""
+        """The height and width that `from_image` will give, if the record states its own."""
         if "height" not in record or self.keeps_size:
             return None
         size = record["height"], record["width"]
@@ -48,7 +48,7 @@ class Mapper:
         reduction = 1
         if self.training and "height" in record:
             reduction = spare_reduction(self._keys, record["height"], record["width"])
-        bgr = _picture(record, reduction)
+        bgr = _image(record, reduction)
         objects = [a for a in record.get("annotations", []) if not a.get("iscrowd")]
         corners = [BoxMode.convert(a["bbox"], a["bbox_mode"], BoxMode.XYXY_ABS) for a in objects]
         boxes = np.array(corners, float).reshape(-1, 4)
@@ -72,9 +72,9 @@ class Mapper:
         return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if self.channel_order == "RGB" else bgr
 
 
-def _picture(record: Record, reduction: int = 1) -> np.ndarray:
+def _image(record: Record, reduction: int = 1) -> np.ndarray:
     size = (record["height"], record["width"]) if "height" in record else None
-    return read_picture(record["file_name"], size, reduction)
+    return read_image(record["file_name"], size, reduction)
 
 
 def _without_annotations(record: Record) -> Record:

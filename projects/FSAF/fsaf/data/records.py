@@ -1,4 +1,4 @@
-"""The one form in which every reader hands over a data set."""
+"""The one form in which every reader hands over a dataset."""
 
 import math
 import re
@@ -24,7 +24,7 @@ class Annotation(Struct, frozen=True, gc=False):  # several times quicker to mak
 
 
 @dataclass(slots=True)
-class Picture:
+class LabelledImage:
     file: str
     labels_file: str
     width: int = 0  # as stated, or 0; after the checks, the size on which the boxes lie
@@ -32,7 +32,7 @@ class Picture:
     annotations: list[Annotation] = field(default_factory=list)
     id: int | None = None
     fractional: bool = False  # Its boxes are shares of its width and height, until the checks.
-    digest: str = ""  # of the picture's file
+    digest: str = ""  # of the image's file
 
 
 class Problem(NamedTuple):
@@ -49,7 +49,7 @@ class Problem(NamedTuple):
 
 @dataclass
 class Split:
-    pictures: list[Picture] = field(default_factory=list)
+    images: list[LabelledImage] = field(default_factory=list)
     category_ids: dict[str, int] = field(default_factory=dict)  # by name, in the classes' order
     problems: list[Problem] = field(default_factory=list)
 
@@ -108,8 +108,8 @@ def turned(
 
 def name_classes(splits: dict[str, Split]) -> dict[str, Split]:
     """For a format that lists no classes: those that occur, in alphabetical order."""
-    pictures = (picture for split in splits.values() for picture in split.pictures)
-    labels = sorted({a.label for picture in pictures for a in picture.annotations})
+    images = (image for split in splits.values() for image in split.images)
+    labels = sorted({a.label for image in images for a in image.annotations})
     for split in splits.values():
         split.category_ids = {label: index for index, label in enumerate(labels, 1)}
     return splits

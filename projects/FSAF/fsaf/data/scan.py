@@ -1,4 +1,4 @@
-"""Looks at every picture once: whether it is whole, its size, and a digest of its content."""
+"""Looks at every image once: whether it is whole, its size, and a digest of its content."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,7 @@ import msgspec
 from ..console import Progress
 from ..errors import UserError
 from ..files import cache_folder, write_json
-from .pictures import decode, stored_size
+from .images import decode, stored_size
 
 Stamp = tuple[int, int, int] | None
 
@@ -44,7 +44,7 @@ def scan(stamps: dict[str, Stamp], source: Path) -> dict[str, Facts]:
             if tuple(seen) == stamps.get(file):
                 facts[file] = Facts(*known)
     if new := [file for file in stamps if file not in facts]:
-        progress = Progress("Checking pictures", len(new), "picture")
+        progress = Progress("Checking images", len(new), "image")
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:  # Decoding frees the GIL.
             for start in range(0, len(new), 1024):  # so that Ctrl-C need not wait for them all
                 part = new[start : start + 1024]

@@ -13,15 +13,15 @@ LEAST_VISIBLE = 0.6  # the share of an object that later ones must leave uncover
 
 
 def write_scenes(folder: Path, split: str, count: int, seed: int, size: int = 128) -> None:
-    """Write `split`.json in COCO format, and its pictures in `split`/."""
+    """Write `split`.json in COCO format, and its images in `split`/."""
     random = np.random.default_rng(seed)
     (folder / split).mkdir(parents=True, exist_ok=True)
     images = []
     annotations: list[dict[str, object]] = []
     for number in range(1, count + 1):
-        picture, objects = generate_scene(random, size)
+        image, objects = generate_scene(random, size)
         name = f"{number:04d}.png"
-        (folder / split / name).write_bytes(cv2.imencode(".png", picture)[1].tobytes())
+        (folder / split / name).write_bytes(cv2.imencode(".png", image)[1].tobytes())
         images.append({"id": number, "file_name": name, "width": size, "height": size})
         for kind, box in objects:
             annotation = {"image_id": number, "category_id": kind + 1, "bbox": box, "iscrowd": 0}
@@ -34,8 +34,8 @@ def write_scenes(folder: Path, split: str, count: int, seed: int, size: int = 12
 def generate_scene(
     random: np.random.Generator, size: int
 ) -> tuple[np.ndarray, list[tuple[int, list[int]]]]:
-    """A BGR picture, and each object's class and [x, y, width, height]."""
-    picture = _clutter(random, size)
+    """A BGR image, and each object's class and [x, y, width, height]."""
+    image = _clutter(random, size)
     kinds = random.integers(len(CLASSES), size=random.integers(3, 10))
     masks = sorted(((int(k), _shape(random, k, size)) for k in kinds), key=lambda x: -x[1].sum())
     owner = np.full((size, size), -1)
@@ -50,24 +50,24 @@ def generate_scene(
         hue = (kind + random.normal(0, 0.25)) / len(CLASSES) % 1
         colour = np.multiply(colorsys.hsv_to_rgb(hue, *random.uniform(0.55, 1, 2)), 255)
         outline = cv2.dilate(mask.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
-        picture[outline] *= 0.5  # a shadow, which sets it off from an object of the same colour
-        picture[mask] = colour
+        image[outline] *= 0.5  # a shadow, which sets it off from an object of the same colour
+        image[mask] = colour
         objects.append((kind, list(cv2.boundingRect(mask.astype(np.uint8)))))
         areas.append(mask.sum())
-    picture += 6 * random.standard_normal(picture.shape, dtype=np.float32)
-    return picture.clip(0, 255).astype(np.uint8), objects
+    image += 6 * random.standard_normal(image.shape, dtype=np.float32)
+    return image.clip(0, 255).astype(np.uint8), objects
 
 
 def _clutter(random: np.random.Generator, size: int) -> np.ndarray:
     """Smooth patches of dull colour, crossed by lines and arcs that are no objects."""
     patches = random.uniform(40, 150, (4, 4, 1)) + random.uniform(-20, 20, (4, 4, 3))
-    picture = cv2.resize(patches.astype(np.float32), (size, size), interpolation=cv2.INTER_CUBIC)
+    image = cv2.resize(patches.astype(np.float32), (size, size), interpolation=cv2.INTER_CUBIC)
     for _ in range(6):
         x0, y0, x1, y1, radius = random.integers(size, size=5).tolist()
         colour = (random.uniform(30, 200) + random.uniform(-25, 25, 3)).tolist()
-        cv2.line(picture, (x0, y0), (x1, y1), colour)
-        cv2.circle(picture, (x1, y0), radius // 3, colour)
-    return picture
+        cv2.line(image, (x0, y0), (x1, y1), colour)
+        cv2.circle(image, (x1, y0), radius // 3, colour)
+    return image
 
 
 def _shape(random: np.random.Generator, kind: int, size: int) -> np.ndarray:

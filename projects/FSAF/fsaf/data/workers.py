@@ -24,9 +24,9 @@ class Loader(DataLoader[Record]):
     Terminals and schedulers signal every process of a job, but its last step needs the workers.
     """
 
-    def __init__(self, cfg: CfgNode, pictures: Dataset[Record], batches: Iterable[Any]) -> None:
+    def __init__(self, cfg: CfgNode, images: Dataset[Record], batches: Iterable[Any]) -> None:
         super().__init__(
-            pictures,
+            images,
             batch_sampler=batches,
             num_workers=cfg.DATALOADER.NUM_WORKERS,
             collate_fn=trivial_batch_collator,

@@ -1,4 +1,4 @@
-"""Scores a model on a registered data set, in the way of Detectron2's `COCOEvaluator`."""
+"""Scores a model on a registered dataset, in the way of Detectron2's `COCOEvaluator`."""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class Evaluator(DatasetEvaluator):
         self.reset()
 
     def reset(self) -> None:
-        self._rows: dict[Any, np.ndarray] = {}  # by picture id: class, x, y, width, height, score
+        self._rows: dict[Any, np.ndarray] = {}  # by image id: class, x, y, width, height, score
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         for entry, output in zip(inputs, outputs, strict=True):
@@ -63,14 +63,14 @@ class Evaluator(DatasetEvaluator):
     def _detections(self, truth: Truth, rows: dict[Any, np.ndarray]) -> Detections:
         ids = [record["image_id"] for record in truth.records]
         if len(set(ids)) < len(ids):
-            raise UserError(f"Pictures of {self._name} share an image_id. Give each its own.")
+            raise UserError(f"Images of {self._name} share an image_id. Give each its own.")
         parts = [rows.get(key, np.zeros((0, 6))) for key in ids]
-        pictures = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        found = Detections.from_rows(np.column_stack([pictures, np.concatenate(parts)]))
+        images = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        found = Detections.from_rows(np.column_stack([images, np.concatenate(parts)]))
         if found.classes.max(initial=0) >= len(truth.class_names):
             raise UserError(
                 f"The model has more classes than the {len(truth.class_names)} of {self._name}. "
-                "Register that data set with the model's classes as its thing_classes."
+                "Register that dataset with the model's classes as its thing_classes."
             )
         return found
 

@@ -18,14 +18,14 @@ def match(truth: Truth, found: Detections, cap: int = 100, by_shape: bool = Fals
     objects = COCO.from_arrays(
         images,
         categories,
-        truth.pictures,
+        truth.images,
         truth.classes,
         truth.boxes,
         area=_aspect_ratios(truth.boxes) if by_shape else truth.areas,
         iscrowd=truth.crowd,
     )
     detections = objects.load_res(
-        np.column_stack([found.pictures, found.boxes, found.scores, found.classes])
+        np.column_stack([found.images, found.boxes, found.scores, found.classes])
     )
     if by_shape:
         ids = np.arange(1, len(found.scores) + 1)

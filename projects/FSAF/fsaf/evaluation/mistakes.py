@@ -10,7 +10,7 @@ from pycocotools.mask import iou
 from .tables import Detections, Truth
 
 HIT_IOU, NEAR_IOU = 0.5, 0.1
-WORST_PICTURES = 12
+WORST_IMAGES = 12
 FALSE_ALARMS = ("duplicate", "misplaced", "background")
 MISSES = ("low_score", "unseen")
 
@@ -40,11 +40,11 @@ def analyse(truth: Truth, found: Detections, evaluation: COCOeval) -> dict[str, 
     confusion.update((label, -1) for label in truth.classes[missed].tolist())
     kinds = Counter(detection_kinds) + Counter(object_kinds[missed])
     return analysis | {
-        "pictures": len(truth.records),
+        "images": len(truth.records),
         "class_names": truth.class_names,
         "kinds": {kind: kinds[kind] for kind in ("hit", "wrong_class", *FALSE_ALARMS, *MISSES)},
         "confusion": [[*pair, count] for pair, count in confusion.items()],
-        "worst": _worst_pictures(truth, found, hit, detection_kinds, object_kinds),
+        "worst": _worst_images(truth, found, hit, detection_kinds, object_kinds),
     }
 
 
@@ -82,9 +82,9 @@ def _explain_false_ones(
 ) -> None:
     """Name each false detection's kind, in place. One of the wrong class takes its object."""
     detection_kinds[false] = "background"
-    objects_in = _by_picture(truth.pictures, np.flatnonzero(~truth.crowd))
-    for picture, detections in _by_picture(found.pictures, np.flatnonzero(false)).items():
-        if (objects := objects_in.get(picture)) is None:
+    objects_in = _by_image(truth.images, np.flatnonzero(~truth.crowd))
+    for image, detections in _by_image(found.images, np.flatnonzero(false)).items():
+        if (objects := objects_in.get(image)) is None:
             continue
         detections = detections[np.argsort(-found.scores[detections], kind="stable")]
         overlaps = iou(found.boxes[detections], truth.boxes[objects], [0] * len(objects))
@@ -100,13 +100,13 @@ def _explain_false_ones(
                 )
 
 
-def _by_picture(pictures: np.ndarray, indices: np.ndarray) -> dict[int, np.ndarray]:
-    indices = indices[np.argsort(pictures[indices], kind="stable")]
-    numbers, starts = np.unique(pictures[indices], return_index=True)
+def _by_image(images: np.ndarray, indices: np.ndarray) -> dict[int, np.ndarray]:
+    indices = indices[np.argsort(images[indices], kind="stable")]
+    numbers, starts = np.unique(images[indices], return_index=True)
     return dict(zip(numbers.tolist(), np.split(indices, starts)[1:], strict=True))
 
 
-def _worst_pictures(
+def _worst_images(
     truth: Truth,
     found: Detections,
     hit: np.ndarray,
@@ -114,20 +114,20 @@ def _worst_pictures(
     object_kinds: np.ndarray,
 ) -> list[dict[str, Any]]:
     missed, shown = np.isin(object_kinds, MISSES), detection_kinds != ""
-    mistakes = Counter(truth.pictures[missed].tolist())
-    mistakes.update(found.pictures[shown & (detection_kinds != "hit")].tolist())
+    mistakes = Counter(truth.images[missed].tolist())
+    mistakes.update(found.images[shown & (detection_kinds != "hit")].tolist())
     worst = []
-    for picture, _ in sorted(mistakes.items(), key=lambda x: (-x[1], x[0]))[:WORST_PICTURES]:
+    for image, _ in sorted(mistakes.items(), key=lambda x: (-x[1], x[0]))[:WORST_IMAGES]:
         boxes = [
             _box(truth.boxes[n], object_kinds[n], -1, truth.classes[n], 0)
-            for n in np.flatnonzero(missed & (truth.pictures == picture))
+            for n in np.flatnonzero(missed & (truth.images == image))
         ]
-        for n in np.flatnonzero(shown & (found.pictures == picture)):
+        for n in np.flatnonzero(shown & (found.images == image)):
             true = truth.classes[hit[n]] if hit[n] >= 0 else -1
             boxes.append(
                 _box(found.boxes[n], detection_kinds[n], found.classes[n], true, found.scores[n])
             )
-        record = truth.records[picture]
+        record = truth.records[image]
         size = [record["height"], record["width"]] if "height" in record else None
         worst.append({"file": str(record["file_name"]), "size": size, "boxes": boxes})
     return worst

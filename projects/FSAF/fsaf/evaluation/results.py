@@ -6,23 +6,23 @@ from typing import Any
 
 from ..files import write_json
 
-Results = dict[str, Any]  # {"bbox": {"AP": ...}}, or one such dict for each data set
+Results = dict[str, Any]  # {"bbox": {"AP": ...}}, or one such dict for each dataset
 _PRINTED = ("AP", "AP50", "AP75", "APs", "APm", "APl")
 
 
-def _per_data_set(results: Results) -> dict[str, dict[str, float]]:
+def _per_dataset(results: Results) -> dict[str, dict[str, float]]:
     named = {"": results} if "bbox" in results else results
     return {name: x["bbox"] for name, x in named.items() if isinstance(x, dict) and "bbox" in x}
 
 
 def headline(results: Results, figure: str = "AP") -> float:
-    """A figure on the first data set, or NaN where there is none."""
-    return float(next(iter(_per_data_set(results).values()), {}).get(figure, math.nan))
+    """A figure on the first dataset, or NaN where there is none."""
+    return float(next(iter(_per_dataset(results).values()), {}).get(figure, math.nan))
 
 
 def summary(results: Results) -> str:
     lines = []
-    for name, scores in _per_data_set(results).items():
+    for name, scores in _per_dataset(results).items():
         shown = [key for key in _PRINTED if not math.isnan(scores.get(key, math.nan))]
         lines.append("  ".join([name, *(f"{key} {scores[key]:.1f}" for key in shown)]).strip())
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""A data set's objects and a model's detections, as columns of numbers."""
+"""A dataset's objects and a model's detections, as columns of numbers."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ..data.catalog import Record, records_of
 
 
 class Detections(NamedTuple):
-    pictures: np.ndarray  # (D,) indices of `Truth.records`
+    images: np.ndarray  # (D,) indices of `Truth.records`
     classes: np.ndarray  # (D,)
     boxes: np.ndarray  # (D, 4): x, y, width, height
     scores: np.ndarray  # (D,)
@@ -26,7 +26,7 @@ class Truth(NamedTuple):
     records: list[Record]  # in the order of their ids, by which COCO breaks ties between scores
     class_names: list[str]
     category_ids: list[int]  # each class's id in the annotation file
-    pictures: np.ndarray  # (G,)
+    images: np.ndarray  # (G,)
     classes: np.ndarray  # (G,)
     boxes: np.ndarray  # (G, 4): x, y, width, height
     areas: np.ndarray  # (G,)
@@ -34,7 +34,7 @@ class Truth(NamedTuple):
 
 
 def read_truth(name: str) -> Truth:
-    """The labels of a registered data set, as they are now."""
+    """The labels of a registered dataset, as they are now."""
     records = sorted(records_of(name), key=lambda record: record["image_id"])
     metadata = MetadataCatalog.get(name)
     class_of_id = metadata.get("thing_dataset_id_to_contiguous_id")
@@ -42,8 +42,8 @@ def read_truth(name: str) -> Truth:
         annotations = _in_file(metadata.json_file, records, class_of_id)
     else:
         annotations = [(n, a) for n, x in enumerate(records) for a in x.get("annotations", [])]
-    rows = np.array([(picture, *_row(a)) for picture, a in annotations], float).reshape(-1, 8)
-    pictures, classes = rows[:, :2].astype(int).T
+    rows = np.array([(image, *_row(a)) for image, a in annotations], float).reshape(-1, 8)
+    images, classes = rows[:, :2].astype(int).T
     names = metadata.get("thing_classes") or [str(n) for n in range(classes.max(initial=0) + 1)]
 
     if class_of_id:
@@ -53,7 +53,7 @@ def read_truth(name: str) -> Truth:
         spare = max(own.values(), default=-1) + 1
         ids = [own.get(label, spare + index) for index, label in enumerate(names)]
     return Truth(
-        records, list(names), ids, pictures, classes, rows[:, 2:6], rows[:, 6], rows[:, 7] > 0
+        records, list(names), ids, images, classes, rows[:, 2:6], rows[:, 6], rows[:, 7] > 0
     )
 
 

@@ -15,7 +15,7 @@ from ..modeling.decoding import suppress
 
 
 class AugmentedModel(nn.Module):
-    """Runs a model on each size and flip of a picture, and merges its detections by NMS."""
+    """Runs a model on each size and flip of an image, and merges its detections by NMS."""
 
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
         super().__init__()
@@ -32,13 +32,13 @@ class AugmentedModel(nn.Module):
         return [{"instances": self._detect(entry)} for entry in batched_inputs]
 
     def _detect(self, entry: dict[str, Any]) -> Instances:
-        picture = entry["image"].permute(1, 2, 0).cpu().numpy()
-        height, width = entry.get("height", picture.shape[0]), entry.get("width", picture.shape[1])
+        image = entry["image"].permute(1, 2, 0).cpu().numpy()
+        height, width = entry.get("height", image.shape[0]), entry.get("width", image.shape[1])
         found = []
         for resize in self.resizes:
-            resized = np.array(resize.get_transform(picture).apply_image(picture))
-            image = torch.from_numpy(resized).permute(2, 0, 1)
-            views = [image, image.flip(-1)] if self.flip else [image]
+            resized = np.array(resize.get_transform(image).apply_image(image))
+            view = torch.from_numpy(resized).permute(2, 0, 1)
+            views = [view, view.flip(-1)] if self.flip else [view]
             outputs = self.model([{"image": x, "height": height, "width": width} for x in views])
             found += [output["instances"] for output in outputs]
             if self.flip:

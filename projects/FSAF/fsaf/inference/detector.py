@@ -1,20 +1,20 @@
-"""A model made safe to call on any list of pictures."""
+"""A model made safe to call on any list of images."""
 
 from typing import Any
 
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..acceleration import explaining_lack_of_memory
 from ..data.batching import equal_batches
 from ..modeling.batch import Inputs
+from ..runtime import explaining_lack_of_memory
 from .augmented import AugmentedModel
 
 LESS_MEMORY = "Lower INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST, or set MODEL.DEVICE to cpu."
 
 
 class BatchedModel(nn.Module):
-    """Batches the inputs so that no picture's detections depend on the others."""
+    """Batches the inputs so that no image's detections depend on the others."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

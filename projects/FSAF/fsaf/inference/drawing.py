@@ -1,4 +1,4 @@
-"""Draws detections on a picture."""
+"""Draws detections on an image."""
 
 import colorsys
 from collections.abc import Sequence
@@ -10,20 +10,18 @@ import numpy as np
 from detectron2.structures import Instances
 from PIL import Image, ImageDraw, ImageFont
 
-SMALLEST_SIDE = 640  # A smaller picture is enlarged, or its labels would hide it.
+SMALLEST_SIDE = 640  # A smaller image is enlarged, or its labels would hide it.
 LARGEST_SIDE = 1600  # Past this, lines and labels grow no more, or they would hide small objects.
 
 
 def draw_detections(
     bgr: np.ndarray, detections: Instances, captions: Sequence[str], enlarge: bool = True
 ) -> np.ndarray:
-    picture = Image.fromarray(bgr)  # Pillow need not know the order of the colours.
-    zoom = max(1, SMALLEST_SIDE // max(picture.size)) if enlarge else 1
-    picture = picture.resize(
-        (picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST
-    )
-    canvas = ImageDraw.Draw(picture)
-    side = min(max(picture.size), LARGEST_SIDE)
+    image = Image.fromarray(bgr)  # Pillow need not know the order of the colours.
+    zoom = max(1, SMALLEST_SIDE // max(image.size)) if enlarge else 1
+    image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+    canvas = ImageDraw.Draw(image)
+    side = min(max(image.size), LARGEST_SIDE)
     font = _font(max(11, side // 64))
     boxes = (detections.pred_boxes.tensor * zoom).tolist()
     found = zip(boxes, captions, detections.pred_classes.tolist(), strict=True)
@@ -31,10 +29,10 @@ def draw_detections(
         colour = _colour(number)
         canvas.rectangle(box, outline=colour, width=max(2, side // 400))
         *_, width, height = canvas.textbbox((0, 0), text, font)
-        x, y = max(0, min(box[0], picture.width - width - 4)), max(0, box[1] - height - 2)
+        x, y = max(0, min(box[0], image.width - width - 4)), max(0, box[1] - height - 2)
         canvas.rectangle((x, y, x + width + 4, y + height + 2), fill=colour)
         canvas.text((x + 2, y), text, fill="black", font=font)
-    return np.asarray(picture)
+    return np.asarray(image)
 
 
 def _colour(number: int) -> tuple[int, ...]:

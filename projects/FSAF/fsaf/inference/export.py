@@ -58,7 +58,7 @@ def _survivors_in_onnx(
         op.Constant(value_floats=[iou]),
         op.Constant(value_floats=[0.0]),
     )
-    places = op.Gather(chosen, op.Constant(value_ints=[0, 2]), axis=1)  # picture and candidate
+    places = op.Gather(chosen, op.Constant(value_ints=[0, 2]), axis=1)  # image and candidate
     return op.ScatterND(op.Mul(scores, zero), places, op.GatherND(scores, places))
 
 
@@ -88,7 +88,7 @@ class _WholeDetector(nn.Module):
         scores = _survivors(
             found.boxes, scores, found.classes, model.num_classes, model.test_nms_thresh, limit
         )
-        # A small picture may have fewer candidates than that.
+        # A small image may have fewer candidates than that.
         scores, best = pad(scores, (0, limit)).topk(limit)
         best = best * (scores > 0)
         classes = found.classes.gather(1, best)
@@ -115,7 +115,7 @@ def export_onnx(model: str | Path, file: Path, settings: Mapping[str, Any]) -> N
     logger.info("Tracing the model, which can take a minute.")
     graph = _trace(_WholeDetector(predictor.model, predictor.cfg.INPUT.FORMAT == "RGB").eval())
     onnx.helper.set_model_props(graph, _metadata(predictor))
-    # At the real threshold, pictures of noise might have no detections to compare.
+    # At the real threshold, images of noise might have no detections to compare.
     compared = _check(_with_threshold(graph, 0.0), predictor.model, predictor.cfg.INPUT.FORMAT)
     write_bytes(file, _with_threshold(graph, predictor.threshold))
     logger.info(f"Wrote {file}. In onnxruntime it repeats {compared} of PyTorch's detections.")

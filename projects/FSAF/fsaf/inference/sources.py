@@ -1,4 +1,4 @@
-"""Finds the pictures and videos that a user names, and a file for each one's drawing."""
+"""Finds the images and videos that a user names, and a file for each one's drawing."""
 
 import glob
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from ..data import PICTURE_SUFFIXES
+from ..data import IMAGE_SUFFIXES
 from ..errors import UserError
 from .video import VIDEO_SUFFIXES, is_video
 
@@ -14,8 +14,8 @@ PREDICTIONS, DRAWN = "predictions.json", "drawn"
 
 
 def find_sources(names: Sequence[str | Path], output: Path) -> list[Path]:
-    """Each file as it is, and the pictures and videos in and below each folder or glob."""
-    # Predicting into a folder a second time must not take the first drawings for pictures.
+    """Each file as it is, and the images and videos in and below each folder or glob."""
+    # Predicting into a folder a second time must not take the first drawings for images.
     drawings = (output / DRAWN).resolve() if (output / PREDICTIONS).exists() else None
     files: list[Path] = []
     for name in names:
@@ -25,19 +25,19 @@ def find_sources(names: Sequence[str | Path], output: Path) -> list[Path]:
             continue
         matches = [path] if path.exists() else [*map(Path, glob.glob(str(path), recursive=True))]  # noqa: PTH207
         if not matches:
-            raise UserError(f"{name} does not exist. Give pictures, videos, or folders of them.")
+            raise UserError(f"{name} does not exist. Give images, videos, or folders of them.")
         found = sorted({file for match in matches for file in _in_or_below(match)})
         if drawings and path.resolve() != drawings:
             found = [file for file in found if file.parent.resolve() != drawings]
         if not found:
-            raise UserError(f"{name} holds no pictures ({', '.join(PICTURE_SUFFIXES)}) or videos.")
+            raise UserError(f"{name} holds no images ({', '.join(IMAGE_SUFFIXES)}) or videos.")
         files += found
     return list(dict.fromkeys(files))
 
 
 def _in_or_below(path: Path) -> list[Path]:
     files = path.rglob("[!.]*") if path.is_dir() else [path]
-    known = (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES)
+    known = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
     return [file for file in files if file.suffix.lower() in known and not file.is_dir()]
 
 

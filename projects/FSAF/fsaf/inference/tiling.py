@@ -1,6 +1,6 @@
-"""Cuts a large picture into overlapping views, and joins what was found in them.
+"""Cuts a large image into overlapping views, and joins what was found in them.
 
-Two views found the same object if their boxes agree on the part of the picture that both see.
+Two views found the same object if their boxes agree on the part of the image that both see.
 That one rule removes duplicates and joins the pieces of an object that lies across a seam.
 """
 
@@ -22,11 +22,11 @@ OUTWARD = np.array([-1, -1, 1, 1])
 
 
 def views_of(height: int, width: int, tile: int) -> np.ndarray:
-    """(V, 4) corners: the whole picture, then its tiles if it is larger than one."""
+    """(V, 4) corners: the whole image, then its tiles if it is larger than one."""
     columns, rows = (_starts(side, tile) for side in (width, height))
     if len(columns) * len(rows) > MOST_TILES:
         raise UserError(
-            f"Tiles of {tile} pixels would cut a {width}×{height} picture into more than "
+            f"Tiles of {tile} pixels would cut a {width}×{height} image into more than "
             f"{MOST_TILES:,}, the limit. Choose a larger --tile."
         )
     tiles = [(x, y, min(x + tile, width), min(y + tile, height)) for y in rows for x in columns]
@@ -40,7 +40,7 @@ def _starts(side: int, tile: int) -> list[int]:
 
 
 def merge_views(found: list[Instances], views: np.ndarray, nms_threshold: float) -> Instances:
-    """One picture's detections, best first, from each view's in that view's own pixels."""
+    """One image's detections, best first, from each view's in that view's own pixels."""
     if len(views) == 1:
         return found[0]
     tile = (views[1, 2:] - views[1, :2]).max()

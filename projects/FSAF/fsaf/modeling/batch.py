@@ -12,7 +12,7 @@ Inputs = list[dict[str, Any]]
 
 
 class Images(NamedTuple):
-    """Pictures in their own type, usually uint8, each in the top left corner of its slot."""
+    """Images in their own type, usually uint8, each in the top left corner of its slot."""
 
     pixels: Tensor  # (N, 3, H, W), channels-last
     sizes: Tensor  # (N, 2): height and width without the padding
@@ -43,7 +43,7 @@ def pad_images(inputs: Inputs, multiple: int, device: torch.device) -> Images:
 def check_objects(inputs: Inputs, num_classes: int) -> None:
     """Detectron2 would train a class equal to `num_classes` as background, without a word."""
     for entry in inputs:
-        name, instances = entry.get("file_name", "A training picture"), entry["instances"]
+        name, instances = entry.get("file_name", "A training image"), entry["instances"]
         if not instances.gt_boxes.tensor.isfinite().all():
             raise UserError(f"{name} has a box that is NaN or infinite. Mend or remove it.")
         if ((instances.gt_classes < 0) | (instances.gt_classes >= num_classes)).any():

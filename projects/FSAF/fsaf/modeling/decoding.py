@@ -32,7 +32,7 @@ def level_numbers(like: Tensor, stride: int) -> Tensor:
 
 
 def clipped(candidates: Candidates, sizes: Tensor) -> Candidates:
-    """Inside pictures of (N, 2) heights and widths. A box that has no area there scores 0."""
+    """Inside images of (N, 2) heights and widths. A box that has no area there scores 0."""
     boxes = candidates.boxes.clamp(min=0).minimum(sizes.flip(1).repeat(1, 2)[:, None])
     has_area = (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
     return candidates._replace(boxes=boxes, scores=candidates.scores * has_area)

@@ -9,7 +9,7 @@ from detectron2.modeling.meta_arch import fcos
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
-from ..acceleration import autocast, speed_up_layers
+from ..runtime import autocast, speed_up_layers
 from .batch import Inputs, check_objects
 from .guard import WeightsGuard
 from .settings import check_model_settings, level_shapes
@@ -29,7 +29,7 @@ class FCOS(fcos.FCOS):
         self.precision = precision
         if not centerness:
             self.head.ctrness = _AlwaysCentral()
-            self.test_score_thresh = self.test_score_thresh**0.5  # see forward_inference
+        self.set_score_threshold(self.test_score_thresh)
         self.weights_guard = WeightsGuard(self)
         speed_up_layers(self, precision)
 
@@ -61,6 +61,10 @@ class FCOS(fcos.FCOS):
             "precision": cfg.MODEL.FSAF.PRECISION,
         }
 
+    def set_score_threshold(self, threshold: float) -> None:
+        # Without centre-ness the base class compares the score's root; see forward_inference.
+        self.test_score_thresh = threshold if self.centerness else threshold**0.5
+
     def forward(self, batched_inputs: Inputs) -> Any:
         if self.training:
             check_objects(batched_inputs, self.num_classes)
@@ -78,7 +82,7 @@ class FCOS(fcos.FCOS):
         predictions: list[list[Tensor]],
         gt_instances: list[Instances],
     ) -> dict[str, Tensor]:
-        # Detectron2 0.6 fails on a picture with no boxes. One outside it matches nothing.
+        # Detectron2 0.6 fails on an image with no boxes. One outside it matches nothing.
         outside = Instances(
             (1, 1),
             gt_boxes=Boxes(self.pixel_mean.new_tensor([[-2, -2, -1, -1]])),

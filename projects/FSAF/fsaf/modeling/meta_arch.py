@@ -8,7 +8,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, detector_postproc
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..acceleration import GraphCache, autocast, speed_up_layers
+from ..runtime import GraphCache, autocast, speed_up_layers
 from .anchor_branch import AnchorBranch, AnchorPredictions, anchor_grids
 from .batch import Images, Inputs, pad_images, pad_objects
 from .decoding import clipped, detections, merge
@@ -44,7 +44,7 @@ class FSAF(RetinaNet):
         Args:
             fsaf_head: the anchor-free branch, or None for RetinaNet's alone.
             bottom_up_path: a module between the pyramid and the towers.
-            clip_before_nms: whether NMS compares only the parts of boxes inside the picture.
+            clip_before_nms: whether NMS compares only the parts of boxes inside the image.
             precision: the network's number type: "auto", "bfloat16" or "float32".
             compile_prediction: whether `find_candidates` is compiled at its first call.
         """
@@ -93,6 +93,9 @@ class FSAF(RetinaNet):
             self.max_detections_per_image,
         )
         return [{"instances": _rescaled(*pair)} for pair in zip(found, batched_inputs, strict=True)]
+
+    def set_score_threshold(self, threshold: float) -> None:
+        self.test_score_thresh = threshold
 
     def training_batch(self, batched_inputs: Inputs) -> tuple[Images, Objects]:
         """The arguments of `compute_losses`."""
@@ -154,6 +157,6 @@ class FSAF(RetinaNet):
 
 
 def _rescaled(instances: Instances, entry: dict[str, Any]) -> Instances:
-    """In the pixels of the picture before it was resized."""
+    """In the pixels of the image before it was resized."""
     height, width = instances.image_size
     return detector_postprocess(instances, entry.get("height", height), entry.get("width", width))

@@ -7,7 +7,6 @@ from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import Backbone, RetinaNet, build_backbone
 
-from ..acceleration import COMPILE_MODES, PRECISIONS
 from ..config import (
     FRACTION,
     NOT_NEGATIVE,
@@ -18,6 +17,7 @@ from ..config import (
     one_of,
 )
 from ..errors import UserError
+from ..runtime import COMPILE_MODES, PRECISIONS
 from .anchor_branch import BOX_LOSS_TYPES
 from .backbone import remove_relu_before_p7
 from .bottom_up_path import BottomUpPath

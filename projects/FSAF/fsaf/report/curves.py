@@ -29,7 +29,7 @@ def series(log: Log, key: str) -> dict[int, float]:
 
 
 def ap_key(log: Log) -> str:
-    """With several data sets each key starts with one's name, and the first one's is shown."""
+    """With several datasets each key starts with one's name, and the first one's is shown."""
     return next((key for row in log.values() for key in row if key.endswith("bbox/AP")), "")
 
 

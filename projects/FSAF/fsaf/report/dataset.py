@@ -1,4 +1,4 @@
-"""What `fsaf check` tells about a data set: as text, and as one self-contained page."""
+"""What `fsaf check` tells about a dataset: as text, and as one self-contained page."""
 
 from collections import Counter
 from pathlib import Path
@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 from tabulate import tabulate
 
-from ..data import Dataset, read_picture
+from ..data import Dataset, read_image
 from ..data.catalog import class_names_in
-from ..data.records import Picture, Problem
+from ..data.records import LabelledImage, Problem
 from ..modeling.structures import level_number
 from .page import MOST_BOXES_DRAWN, as_png, place_of, render, thumbnail
 
@@ -28,23 +28,23 @@ def problems_of(dataset: Dataset) -> list[Problem]:
 
 
 def _counts(dataset: Dataset) -> dict[str, list[tuple[int, int]]]:
-    """For each class, its pictures and boxes in each split."""
+    """For each class, its images and boxes in each split."""
     columns = []
     for split in dataset.splits.values():
-        labels = [[a.label for a in picture.annotations] for picture in split.pictures]
-        pictures = Counter(label for own in labels for label in set(own))
-        columns.append((pictures, Counter(label for own in labels for label in own)))
+        labels = [[a.label for a in image.annotations] for image in split.images]
+        images = Counter(label for own in labels for label in set(own))
+        columns.append((images, Counter(label for own in labels for label in own)))
     return {name: [(p[name], b[name]) for p, b in columns] for name in class_names_in(dataset)}
 
 
 def _totals(dataset: Dataset) -> list[tuple[int, int]]:
     splits = dataset.splits.values()
-    return [(len(x.pictures), sum(len(p.annotations) for p in x.pictures)) for x in splits]
+    return [(len(x.images), sum(len(p.annotations) for p in x.images)) for x in splits]
 
 
 def describe(dataset: Dataset) -> str:
     rows = [*_counts(dataset).items(), ("(all)", _totals(dataset))]
-    headers = [f"{split} {unit}" for split in dataset.splits for unit in ("pictures", "boxes")]
+    headers = [f"{split} {unit}" for split in dataset.splits for unit in ("images", "boxes")]
     cells = [[name, *(str(n) for pair in pairs for n in pair)] for name, pairs in rows]
     alignment = ["left", *["right"] * len(headers)]
     table = tabulate(cells, ["class", *headers], disable_numparse=True, colalign=alignment)
@@ -55,15 +55,15 @@ def describe(dataset: Dataset) -> str:
 
 
 def write_page(dataset: Dataset, input_sizes: tuple[int, int], file: Path) -> None:
-    """`input_sizes` are the shorter and the greatest longer side to which pictures are resized."""
-    readable = {k: [x for x in v.pictures if x.digest] for k, v in dataset.splits.items()}
+    """`input_sizes` are the shorter and the greatest longer side to which images are resized."""
+    readable = {k: [x for x in v.images if x.digest] for k, v in dataset.splits.items()}
     counts, problems = _counts(dataset), problems_of(dataset)
     hues = {name: round(360 * (index * 0.618 % 1)) for index, name in enumerate(counts)}
     samples = {}
-    for name, pictures in readable.items():
-        pictures = [picture for picture in pictures if picture.annotations] or pictures
-        spread = np.linspace(0, len(pictures) - 1, min(SAMPLES_PER_SPLIT, len(pictures)))
-        samples[name] = [_sample(pictures[int(index)]) for index in spread]
+    for name, images in readable.items():
+        images = [image for image in images if image.annotations] or images
+        spread = np.linspace(0, len(images) - 1, min(SAMPLES_PER_SPLIT, len(images)))
+        samples[name] = [_sample(images[int(index)]) for index in spread]
     render(
         "dataset.html",
         file,
@@ -76,21 +76,21 @@ def write_page(dataset: Dataset, input_sizes: tuple[int, int], file: Path) -> No
         more_problems=max(0, len(problems) - MOST_PROBLEMS_ON_PAGE),
         samples=samples,
         input_sizes=input_sizes,
-        plot=_sizes_plot([x for pictures in readable.values() for x in pictures], *input_sizes),
+        plot=_sizes_plot([x for images in readable.values() for x in images], *input_sizes),
     )
 
 
-def _sample(picture: Picture) -> dict[str, Any]:
-    size = (picture.height, picture.width)
-    boxes = [(a.label, place_of(a.box, size)) for a in picture.annotations[:MOST_BOXES_DRAWN]]
-    jpeg = thumbnail(read_picture(picture.file, size))
-    return {"name": Path(picture.file).name, "jpeg": jpeg, "boxes": boxes}
+def _sample(image: LabelledImage) -> dict[str, Any]:
+    size = (image.height, image.width)
+    boxes = [(a.label, place_of(a.box, size)) for a in image.annotations[:MOST_BOXES_DRAWN]]
+    jpeg = thumbnail(read_image(image.file, size))
+    return {"name": Path(image.file).name, "jpeg": jpeg, "boxes": boxes}
 
 
-def _sizes_plot(pictures: list[Picture], shorter: int, longer: int) -> bytes:
+def _sizes_plot(images: list[LabelledImage], shorter: int, longer: int) -> bytes:
     sides = [
         ((a.box[2] - a.box[0]) * scale, (a.box[3] - a.box[1]) * scale)
-        for x in pictures
+        for x in images
         for scale in [min(shorter / min(x.width, x.height), longer / max(x.width, x.height))]
         for a in x.annotations
     ]

@@ -1,10 +1,10 @@
-"""Lays out an evaluation's analysis.json for the page: classes, confusions and pictures."""
+"""Lays out an evaluation's analysis.json for the page: classes, confusions and images."""
 
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..data import read_picture
+from ..data import read_image
 from ..errors import UserError
 from .curves import plot_thresholds
 from .page import MOST_BOXES_DRAWN, place_of, thumbnail
@@ -24,7 +24,7 @@ def lay_out(analysis: dict[str, Any]) -> dict[str, Any]:
         "swaps": [(names[true], names[found], count) for (true, found), count in swaps[:3]],
         "matrix": _matrix(names, confusion),
         "threshold_plot": plot_thresholds(analysis),
-        "worst": [shown for entry in analysis["worst"] if (shown := _picture(entry, names))],
+        "worst": [shown for entry in analysis["worst"] if (shown := _image(entry, names))],
     }
 
 
@@ -66,9 +66,9 @@ def _matrix(names: list[str], confusion: Counter[tuple[int, int]]) -> dict[str, 
     }
 
 
-def _picture(entry: dict[str, Any], names: list[str]) -> dict[str, Any] | None:
+def _image(entry: dict[str, Any], names: list[str]) -> dict[str, Any] | None:
     try:
-        bgr = read_picture(entry["file"], tuple(entry["size"]) if entry["size"] else None)
+        bgr = read_image(entry["file"], tuple(entry["size"]) if entry["size"] else None)
     except UserError:  # It has gone since it was scored.
         return None
     boxes = []

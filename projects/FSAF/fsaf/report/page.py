@@ -42,6 +42,6 @@ def thumbnail(bgr: np.ndarray, longest: int = 560) -> bytes:
 
 
 def place_of(corners: Sequence[float], size: Sequence[int]) -> str:
-    """The CSS that lays a box over a picture of this height and width."""
+    """The CSS that lays a box over an image of this height and width."""
     x0, y0, x1, y1 = 100 * np.divide(corners, [size[1], size[0]] * 2)
     return f"left:{x0:.2f}%;top:{y0:.2f}%;width:{x1 - x0:.2f}%;height:{y1 - y0:.2f}%"

@@ -1,4 +1,4 @@
-"""A picture of one object's cells and cost on each pyramid level."""
+"""An image of one object's cells and cost on each pyramid level."""
 
 import math
 from pathlib import Path

@@ -21,7 +21,7 @@ def write_report(folder: Path, evaluations: Mapping[str, Path], weights: str = "
     """Write the page, and the plots of training as files too.
 
     Args:
-        evaluations: each data set's name, and the folder that its evaluator wrote.
+        evaluations: each dataset's name, and the folder that its evaluator wrote.
         weights: the checkpoint that was evaluated. Without one, the page is of the run's best.
     """
     log = read_log(folder)

@@ -1,4 +1,4 @@
-"""`fsaf check`: a data set's counts and problems."""
+"""`fsaf check`: a dataset's counts and problems."""
 
 from argparse import Namespace
 

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ... import engine
+from ... import training
 from ...config import as_settings, load_config
 from ...console import logger
 from ...data.scenes import write_scenes
@@ -28,12 +28,12 @@ def run(args: Namespace) -> None:
         (str(scenes / "val.json"),),
     )
     cfg.OUTPUT_DIR = str(folder)
-    engine.train(cfg)
+    training.train(cfg)
     unseen = find_sources([scenes / "val"], folder)[:DEMO_DRAWN]
     predict_files(Predictor(folder, "display"), unseen, folder)
     logger.info(
-        "\nFor your own pictures, labelled in COCO, VOC, YOLO or labelme format:\n"
+        "\nFor your own images, labelled in COCO, VOC, YOLO or labelme format:\n"
         "    fsaf train FOLDER --output runs/mine\n"
-        "    fsaf predict runs/mine PICTURE\n"
+        "    fsaf predict runs/mine IMAGE\n"
         "In a checkout, put ./run in front of each."
     )

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ... import engine
+from ... import training
 from ...checkpoint import find_checkpoint, stored_config
 from ...config import apply_overrides, as_settings
 from ...console import logger
@@ -30,4 +30,4 @@ def run(args: Namespace) -> None:
     apply_overrides(cfg, args.rest)
     cfg.OUTPUT_DIR = str(folder)
     logger.info(f"Evaluating {cfg.MODEL.WEIGHTS} on {', '.join(cfg.DATASETS.TEST)}.")
-    engine.evaluate(cfg, cluster=cluster_of(args))
+    training.evaluate(cfg, cluster=cluster_of(args))

@@ -36,10 +36,10 @@ def run(args: Namespace) -> None:
 
 
 def _record(args: Namespace, class_names: list[str]) -> dict[str, Any]:
-    """The labelled picture that --picture names, from any split."""
+    """The labelled image that --picture names, from any split."""
     for split in load_dataset(args.data).splits:
         for record in DatasetCatalog.get(registered_name(args.data, split, class_names)):
             name = Path(record["file_name"]).name
             if name == Path(args.picture).name if args.picture else record["annotations"]:
                 return record
-    raise UserError(f"{args.data} lists no picture {args.picture or 'with a box'}.")
+    raise UserError(f"{args.data} lists no image {args.picture or 'with a box'}.")

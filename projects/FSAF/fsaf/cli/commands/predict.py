@@ -1,4 +1,4 @@
-"""`fsaf predict`: detections in pictures and videos."""
+"""`fsaf predict`: detections in images and videos."""
 
 from argparse import Namespace
 from typing import Any

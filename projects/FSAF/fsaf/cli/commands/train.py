@@ -1,11 +1,11 @@
-"""`fsaf train`: from a data set and a few options to a config, and then the job."""
+"""`fsaf train`: from a dataset and a few options to a config, and then the job."""
 
 from argparse import Namespace
 from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from ... import engine
+from ... import training
 from ...config import apply_overrides, as_settings
 from ...console import logger
 from ...data import Dataset, load_dataset
@@ -24,9 +24,9 @@ def run(args: Namespace) -> None:
     name = (dataset.path if dataset.path.is_dir() else dataset.path.parent).name
     folder = output_folder(output, name)
     if not args.resume:
-        engine.refuse_to_overwrite(folder)
+        training.refuse_to_overwrite(folder)
     overrides = [*(["SOLVER.EPOCHS", args.epochs] if args.epochs else []), *args.rest]
-    cfg = engine.config_to_resume(folder, overrides) if args.resume else None
+    cfg = training.config_to_resume(folder, overrides) if args.resume else None
     # The data may have moved, but a run that validated on other data, or on none, keeps to that.
     validates = "DATASETS.TEST" not in settings and (
         cfg is None or cfg.DATASETS.TEST == cfg.DATASETS.TRAIN
@@ -45,14 +45,14 @@ def run(args: Namespace) -> None:
         if not {"train", "val"} <= set(dataset.splits):
             _validate_on_a_share(cfg, dataset, folder)
     cfg.OUTPUT_DIR = str(folder)
-    engine.train(cfg, args.resume, cluster_of(args))
+    training.train(cfg, args.resume, cluster_of(args))
 
 
 def _validate_on_a_share(cfg: CfgNode, dataset: Dataset, run: Path) -> None:
     parts = run.absolute() / HOLDOUT
     if count := hold_out(dataset.usable("train"), parts):
         cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = (str(parts),)
-        logger.info(f"There is no validation split. Holding out {count} pictures: see {parts}.")
+        logger.info(f"There is no validation split. Holding out {count} images: see {parts}.")
     else:
         cfg.DATASETS.TEST = ()
-        logger.info("There is no validation split, nor a picture to spare: no AP is measured.")
+        logger.info("There is no validation split, nor an image to spare: no AP is measured.")

@@ -38,5 +38,5 @@ def _read_file(file: Path) -> tuple[str, dict[str, Split]]:
         return voc.NAME, {"train": voc.read_image_set(file)}
     reader = {".json": labelme, ".xml": voc}.get(suffix, yolo if yolo.names_classes(file) else None)
     if reader is None:
-        raise UserError(f"{file} is not an annotation file. Give the data set's folder.")
+        raise UserError(f"{file} is not an annotation file. Give the dataset's folder.")
     return reader.NAME, reader.read(Folder(file.parent), [file])

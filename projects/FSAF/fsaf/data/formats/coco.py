@@ -13,7 +13,17 @@ from pycocotools import mask
 
 from ...errors import UserError
 from ..folder import Folder, listed_path, plain, read_text
-from ..records import Annotation, Picture, Problem, Split, bounds, class_name, flag, number, turned
+from ..records import (
+    Annotation,
+    LabelledImage,
+    Problem,
+    Split,
+    bounds,
+    class_name,
+    flag,
+    number,
+    turned,
+)
 from .labelme import is_labelme
 
 NAME = "COCO JSON"
@@ -51,7 +61,7 @@ def _is_coco(file: Path, folder: Folder) -> bool:
         return True
     # A split's file that is damaged must not pass for one that is absent.
     cut_short = not text.rstrip().endswith(("}", "]"))
-    return cut_short and bool(folder.split_of(file)) and not folder.has_picture_for(file)
+    return cut_short and bool(folder.split_of(file)) and not folder.has_image_for(file)
 
 
 def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
@@ -91,24 +101,24 @@ def read_file(file: Path) -> Split:
                 split.cannot_read(file, f'entry {place} of "{section}"', error)
 
     names: dict[int | str, str] = {}
-    pictures: dict[int | str, Picture] = {}
+    images: dict[int | str, LabelledImage] = {}
 
     def add_category(entry: dict[str, Any], place: int) -> None:
         name = class_name(entry["name"])
         if names.setdefault(_id(entry["id"]), name) != name:
             raise ValueError("an earlier one has the same id")
 
-    def add_picture(entry: dict[str, Any], place: int) -> None:
+    def add_image(entry: dict[str, Any], place: int) -> None:
         width, height = int(number(entry.get("width") or 0)), int(number(entry.get("height") or 0))
-        picture = Picture(entry["file_name"].strip().replace("\\", "/"), source, width, height)
-        if pictures.setdefault(_id(entry["id"]), picture) is not picture:
+        image = LabelledImage(entry["file_name"].strip().replace("\\", "/"), source, width, height)
+        if images.setdefault(_id(entry["id"]), image) is not image:
             raise ValueError("an earlier one has the same id")
 
     def add_annotation(entry: _Entry, place: int) -> None:
-        picture = pictures.get(entry.image_id) or pictures.get(_id(entry.image_id))
+        image = images.get(entry.image_id) or images.get(_id(entry.image_id))
         label = names.get(entry.category_id) or names.get(_id(entry.category_id))
-        if picture is None or label is None:
-            key = "category_id" if picture else "image_id"
+        if image is None or label is None:
+            key = "category_id" if image else "image_id"
             raise ValueError(f"its {key}, {getattr(entry, key)!r}, is not listed")
         crowd = flag(entry.iscrowd) if entry.iscrowd else False
         difficult = flag(entry.difficult) if entry.difficult else False
@@ -119,16 +129,16 @@ def read_file(file: Path) -> Split:
             if crowd:
                 crowd, why = False, "took a mask as one object, though CVAT marks each as a crowd"
                 split.problems.append(Problem("repaired", why, source, f"annotation {place}"))
-        picture.annotations.append(Annotation(label, box, place, crowd, difficult, area))
+        image.annotations.append(Annotation(label, box, place, crowd, difficult, area))
 
     each("categories", add_category)
-    each("images", add_picture)
+    each("images", add_image)
     if not split.problems:  # or each of them would be reported again for its annotations
         each("annotations", add_annotation)
-    split.pictures = list(pictures.values())
-    _locate(file, split.pictures)
-    for picture, own_id in zip(split.pictures, _numbers(pictures), strict=True):
-        picture.id = own_id
+    split.images = list(images.values())
+    _locate(file, split.images)
+    for image, own_id in zip(split.images, _numbers(images), strict=True):
+        image.id = own_id
 
     # Roboflow lists the parent of all classes as one more category, with no boxes.
     entries = content.categories
@@ -136,7 +146,7 @@ def read_file(file: Path) -> Split:
         str(x.get("supercategory")) for x in entries if x.get("supercategory") != x.get("name")
     }
     if parents & set(names.values()):
-        parents -= {a.label for picture in split.pictures for a in picture.annotations}
+        parents -= {a.label for image in split.images for a in image.annotations}
     numbered = sorted(zip(_numbers(names), names.values(), strict=True))
     split.category_ids = {name: own_id for own_id, name in numbered if name not in parents}
     return split
@@ -177,14 +187,14 @@ def _box(entry: _Entry) -> tuple[float, float, float, float]:
         return x, y, x + width, y + height
 
 
-def _locate(file: Path, pictures: list[Picture]) -> None:
+def _locate(file: Path, images: list[LabelledImage]) -> None:
     """Turn listed names into paths, in the usual place that holds most of a sample of them."""
     split = file.stem.removeprefix("instances_")
     places = (split, f"images/{split}", f"{split}/images", ".", "images", "data", "JPEGImages")
     folders = [base / place for base in (file.parent, file.parent.parent) for place in places]
-    sample = pictures[:: len(pictures) // 100 + 1]
+    sample = images[:: len(images) // 100 + 1]
     # Leading parts of a listed path may be those of another computer.
-    depth = max((picture.file.count("/") for picture in sample), default=0)
+    depth = max((image.file.count("/") for image in sample), default=0)
     ways = [(str(x), skipped) for skipped in range(depth + 1) for x in folders if x.is_dir()]
 
     @cache
@@ -199,25 +209,25 @@ def _locate(file: Path, pictures: list[Picture]) -> None:
         found = name if name in exact else alike.get(plain(name))
         return found and f"{folder}/{found}"
 
-    ways.sort(key=lambda way: -sum(bool(find(picture.file, *way)) for picture in sample))
+    ways.sort(key=lambda way: -sum(bool(find(image.file, *way)) for image in sample))
     home, fewest_skipped = ways[0]
-    for picture in pictures:
+    for image in images:
         # Some paths may be staler than others, but all lead to one folder.
-        for skipped in range(fewest_skipped, fewest_skipped + picture.file.count("/") + 1):
-            if found := find(picture.file, home, skipped):
+        for skipped in range(fewest_skipped, fewest_skipped + image.file.count("/") + 1):
+            if found := find(image.file, home, skipped):
                 break
-        picture.file = os.path.normpath(found or Path(home, listed_path(picture.file)))
+        image.file = os.path.normpath(found or Path(home, listed_path(image.file)))
 
 
-def as_coco(pictures: list[Picture], category_ids: dict[str, int]) -> dict[str, Any]:
-    """Checked pictures as COCO JSON that `read_file` reads back the same."""
+def as_coco(images: list[LabelledImage], category_ids: dict[str, int]) -> dict[str, Any]:
+    """Checked images as COCO JSON that `read_file` reads back the same."""
     annotations: list[dict[str, Any]] = []
-    for picture in pictures:
-        for label, (x0, y0, x1, y1), _, crowd, difficult, area in map(astuple, picture.annotations):
+    for image in images:
+        for label, (x0, y0, x1, y1), _, crowd, difficult, area in map(astuple, image.annotations):
             annotations.append(
                 {
                     "id": len(annotations) + 1,
-                    "image_id": picture.id,
+                    "image_id": image.id,
                     "category_id": category_ids[label],
                     "bbox": [x0, y0, x1 - x0, y1 - y0],
                     "area": area or (x1 - x0) * (y1 - y0),
@@ -228,8 +238,7 @@ def as_coco(pictures: list[Picture], category_ids: dict[str, int]) -> dict[str, 
     return {
         "info": {},
         "images": [
-            {"id": x.id, "file_name": x.file, "width": x.width, "height": x.height}
-            for x in pictures
+            {"id": x.id, "file_name": x.file, "width": x.width, "height": x.height} for x in images
         ],
         "annotations": annotations,
         "categories": [{"id": own_id, "name": name} for name, own_id in category_ids.items()],

@@ -1,4 +1,4 @@
-"""labelme's JSON, one file per picture."""
+"""labelme's JSON, one file per image."""
 
 import json
 import math
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..folder import Folder, read_text
-from ..records import Annotation, Picture, Problem, Split, bounds, class_name, number
-from .per_picture import read_each
+from ..records import Annotation, LabelledImage, Problem, Split, bounds, class_name, number
+from .per_image import read_each
 
 NAME = "labelme JSON"
 NO_CLASSES = ("__ignore__", "_background_")  # labelme reserves them
@@ -23,19 +23,19 @@ def evidence(folder: Folder) -> list[Path]:
     files = folder.files(".json")
     if not any(map(is_labelme, files)):
         return []
-    # A damaged file is known by its picture.
-    return [file for file in files if folder.has_picture_for(file) or is_labelme(file)]
+    # A damaged file is known by its image.
+    return [file for file in files if folder.has_image_for(file) or is_labelme(file)]
 
 
 def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
-    return read_each(folder, folder.by_split(files), _read_picture)
+    return read_each(folder, folder.by_split(files), _read_image)
 
 
-def _read_picture(folder: Folder, file: Path, split: Split) -> Picture:
+def _read_image(folder: Folder, file: Path, split: Split) -> LabelledImage:
     content = json.loads(read_text(file))
     width, height = (int(number(content.get(x) or 0)) for x in ("imageWidth", "imageHeight"))
-    picture = Picture(
-        str(folder.picture_for(file, content.get("imagePath"))), str(file), width, height
+    image = LabelledImage(
+        str(folder.image_for(file, content.get("imagePath"))), str(file), width, height
     )
     objects: dict[Any, tuple[str, int, list[float], list[float]]] = {}
     for place, shape in enumerate(content["shapes"], 1):
@@ -60,7 +60,7 @@ def _read_picture(folder: Folder, file: Path, split: Split) -> Picture:
             _, _, xs, ys = objects.setdefault(key, (label, place, [], []))
             xs += [x for x, _ in points]
             ys += [y for _, y in points]
-    picture.annotations = [
+    image.annotations = [
         Annotation(name, bounds(xs, ys), n) for name, n, xs, ys in objects.values()
     ]
-    return picture
+    return image

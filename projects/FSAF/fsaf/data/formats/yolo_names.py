@@ -1,4 +1,4 @@
-"""What a YOLO data set says beside its labels: the classes, and perhaps the splits."""
+"""What a YOLO dataset says beside its labels: the classes, and perhaps the splits."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ from ..records import class_name
 class Names(NamedTuple):
     file: Path
     classes: list[str]
-    splits: dict[str, list[str]]  # folders, or files that list pictures
+    splits: dict[str, list[str]]  # folders, or files that list images
     has_key_points: bool = False
     path: str = ""  # to which those are relative
 
@@ -71,7 +71,7 @@ def _read(file: Path) -> Names:
 
 
 def _darknet_splits(names: Path) -> dict[str, list[str]]:
-    """The lists of pictures in obj.data, beside obj.names."""
+    """The lists of images in obj.data, beside obj.names."""
     file = names.with_suffix(".data")
     settings = [line.partition("=") for line in read_lines(file)] if file.is_file() else []
     return {SPLIT_WORDS[k.strip()]: [v] for k, _, v in settings if k.strip() in SPLIT_WORDS}
@@ -84,7 +84,7 @@ def _texts(value: Any) -> list[str]:
     return values
 
 
-def pictures_by_split(folder: Folder, pictures: list[Path], names: Names) -> dict[str, list[Path]]:
+def images_by_split(folder: Folder, images: list[Path], names: Names) -> dict[str, list[Path]]:
     """As data.yaml has them, where its paths lead somewhere; else as the folders' names do."""
     stated = {}
     if names.file.is_relative_to(folder.root):  # Otherwise the folder is one split.
@@ -93,11 +93,9 @@ def pictures_by_split(folder: Folder, pictures: list[Path], names: Names) -> dic
             places = (_find(x, base) or _find(x, names.file.parent) for x in entries)
             if members := [x for place in places if place for x in _members(place, folder, base)]:
                 stated[split] = members
-    taken = {picture for members in stated.values() for picture in members}
+    taken = {image for members in stated.values() for image in members}
     rest = [
-        x
-        for x in pictures
-        if x not in taken and (folder.split_of(x.parent) or "train") not in stated
+        x for x in images if x not in taken and (folder.split_of(x.parent) or "train") not in stated
     ]
     splits = stated | folder.by_split(rest)
     if splits.get("val") == splits.get("train"):  # the usual way to say that there is none
@@ -114,10 +112,10 @@ def _find(entry: str, base: Path) -> Path | None:
 
 def _members(place: Path, folder: Folder, base: Path) -> list[Path]:
     if place.is_dir():
-        return [picture for picture in folder.pictures if picture.is_relative_to(place)]
+        return [image for image in folder.images if image.is_relative_to(place)]
     by_name = defaultdict(list)
-    for picture in folder.pictures:
-        by_name[plain(picture.name)].append(picture)
+    for image in folder.images:
+        by_name[plain(image.name)].append(image)
 
     def by_its_name(line: str) -> Path:
         namesakes = by_name[plain(listed_path(line).name)]

@@ -25,7 +25,7 @@ def should_compile(mode: str, device: torch.device, pixels: float) -> bool:
 
 
 def compile_for_any_size(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compile `function(images, *rest)` once, for every picture size and count of objects.
+    """Compile `function(images, *rest)` once, for every image size and count of objects.
 
     Left to itself the compiler would start over each time that it saw another of them vary.
     """

@@ -18,12 +18,6 @@ from detectron2.utils.logger import setup_logger
 from fvcore.nn.precise_bn import get_bn_modules
 from torch import nn
 
-from ..acceleration import (
-    explaining_lack_of_memory,
-    network_dtype,
-    reuse_freed_memory,
-    should_compile,
-)
 from ..checkpoint import FINAL, Checkpointer, resumable_checkpoint
 from ..config import editable_copy
 from ..console import WithProgress, logger
@@ -36,6 +30,12 @@ from ..files import write_text
 from ..inference import as_detector
 from ..modeling import FSAF
 from ..report import write_report
+from ..runtime import (
+    explaining_lack_of_memory,
+    network_dtype,
+    reuse_freed_memory,
+    should_compile,
+)
 from . import resuming
 from .averaging import WeightAverage
 from .hooks import LossRecorder, PreciseBN, ProgressBar, Writer
@@ -154,8 +154,8 @@ class Trainer(DefaultTrainer):
 
     def _compile_if_it_pays(self) -> None:
         cfg, device = self.cfg, self.model.device
-        pictures = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
-        pixels = pictures / comm.get_world_size() * usual_pixels(cfg.INPUT, training=True)
+        images = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
+        pixels = images / comm.get_world_size() * usual_pixels(cfg.INPUT, training=True)
         compiled = isinstance(self.model, FSAF) and should_compile(
             cfg.MODEL.FSAF.COMPILE, device, pixels
         )

@@ -21,9 +21,9 @@ from ..report import LEVELS_FILE
 from .hooks import WRITE_PERIOD
 from .state import leaving_training_alone
 
-# Pictures looked at, in all: one for each hundred trained on, or in a short run one for each forty.
+# Images looked at, in all: one for each hundred trained on, or in a short run one for each forty.
 USEFUL_BUDGET = 48
-MOST_LOOKS, MOST_PICTURES = 40, 64
+MOST_LOOKS, MOST_IMAGES = 40, 64
 
 
 class LevelShares(HookBase):
@@ -46,9 +46,9 @@ class LevelShares(HookBase):
 
 
 class LevelTracker(HookBase):
-    """Follows the objects of a few training pictures, in levels.json.
+    """Follows the objects of a few training images, in levels.json.
 
-    It sees the pictures at the test's size, without augmentation, and changes no training state.
+    It sees the images at the test's size, without augmentation, and changes no training state.
     """
 
     def __init__(self, cfg: CfgNode, model: FSAF) -> None:
@@ -59,10 +59,10 @@ class LevelTracker(HookBase):
         trained_on *= usual_pixels(cfg.INPUT, True) / usual_pixels(cfg.INPUT, False)  # by area
         budget = np.clip(USEFUL_BUDGET, trained_on / 100, trained_on / 40)
         looks = int(np.clip(math.sqrt(budget), 4, MOST_LOOKS))
-        pictures = int(np.clip(budget / looks, 2, MOST_PICTURES))
+        images = int(np.clip(budget / looks, 2, MOST_IMAGES))
         self._steps = {round(steps * (look / (looks - 1))) for look in range(looks)}
         records = [r for r in training_records(cfg) if r.get("annotations")]
-        spread = np.unique(np.linspace(0, len(records) - 1, pictures).astype(int))
+        spread = np.unique(np.linspace(0, len(records) - 1, images).astype(int))
         self._records = [records[index] for index in spread]
 
     def before_train(self) -> None:

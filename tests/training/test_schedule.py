@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from fsaf import UserError
 from fsaf.config import SCHEDULE_KEYS, load_config, shipped_configs
-from fsaf.engine.schedule import describe_schedule, fit_schedule
+from fsaf.training.schedule import describe_schedule, fit_schedule
 from helpers import as_list
 
 
-def fitted(settings, name="fsaf_R_50_FPN_1x", pictures=64, processes=1):
+def fitted(settings, name="fsaf_R_50_FPN_1x", images=64, processes=1):
     cfg = load_config(name, as_list({"DATASETS.TEST": ()} | settings))
-    fit_schedule(cfg, pictures, processes)
+    fit_schedule(cfg, images, processes)
     return cfg
 
 
@@ -41,7 +41,7 @@ def test_r6_the_schedule_follows_the_batch_and_the_length(settings, expected):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "settings", "steps"),
+    ("images", "settings", "steps"),
     [
         (10, {}, 250),
         (100, {}, 2000),
@@ -52,8 +52,8 @@ def test_r6_the_schedule_follows_the_batch_and_the_length(settings, expected):
         (10, {LENGTH: 900}, 900),
     ],
 )
-def test_the_plus_recipes_length_follows_the_data(pictures, settings, steps):
-    assert schedule(fitted(settings, "fsaf_plus_R_18_small", pictures))[2] == steps
+def test_the_plus_recipes_length_follows_the_data(images, settings, steps):
+    assert schedule(fitted(settings, "fsaf_plus_R_18_small", images))[2] == steps
 
 
 def test_a_rate_that_a_program_sets_stands():
@@ -70,12 +70,12 @@ def test_a_configs_batch_grows_to_fit_the_gpus_and_a_users_is_refused():
 
 
 @given(st.integers(1, 64), st.integers(1, 300), st.integers(1, 10**5))
-def test_a_fitted_schedule_is_sound_and_stays_as_it_is(batch, epochs, pictures):
-    cfg = fitted({BATCH: batch, "SOLVER.EPOCHS": epochs}, pictures=pictures)
+def test_a_fitted_schedule_is_sound_and_stays_as_it_is(batch, epochs, images):
+    cfg = fitted({BATCH: batch, "SOLVER.EPOCHS": epochs}, images=images)
     _, _, steps, milestones, warm_up = once = schedule(cfg)
-    assert 0 <= steps * batch - epochs * pictures < batch
+    assert 0 <= steps * batch - epochs * images < batch
     assert all(warm_up <= step < steps for step in milestones)
-    fit_schedule(cfg, pictures, 1)
+    fit_schedule(cfg, images, 1)
     assert schedule(cfg) == once
 
 
@@ -87,7 +87,7 @@ def test_each_config_is_its_own_reference(name):
 
 def test_r6_the_run_states_its_schedule():
     assert describe_schedule(fitted({}), 120_000, 2) == (
-        "Training for 90000 steps of 16 pictures (2 processes × 4 passes × 2), "
+        "Training for 90000 steps of 16 images (2 processes × 4 passes × 2), "
         "which is 12 epochs.\n"
         "The rate rises to 0.01 in 1000 steps, then is multiplied by 0.1 at 60000 and 80000."
     )

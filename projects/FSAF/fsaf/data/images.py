@@ -1,4 +1,4 @@
-"""The one way in which a picture file becomes pixels, in training and in prediction."""
+"""The one way in which an image file becomes pixels, in training and in prediction."""
 
 import io
 import threading
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..errors import UserError
 
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 MAX_PIXELS = 1_000_000_000
-_DAMAGED = "is not a picture, or is damaged. Replace or remove it"
+_DAMAGED = "is not an image, or is damaged. Replace or remove it"
 _REDUCED = {
     1: cv2.IMREAD_COLOR,
     2: cv2.IMREAD_REDUCED_COLOR_2,
@@ -26,14 +26,14 @@ _REDUCED = {
 _PILLOWS_LIMIT = threading.Lock()
 
 
-def read_picture(
+def read_image(
     file: str | Path, size: tuple[int, int] | None = None, reduction: int = 1
 ) -> np.ndarray:
     """(H, W, 3) uint8 BGR, upright by its EXIF tag. Alpha is dropped; 16 bits are scaled to 8.
 
     Args:
         size: the height and width on which boxes were drawn. The tag is left aside if only the
-            picture as stored has this size.
+            image as stored has this size.
         reduction: 2, 4 or 8 lets a JPEG come that many times smaller, which is quicker.
     """
     try:
@@ -42,23 +42,23 @@ def read_picture(
         width, height, turned = stored_size(io.BytesIO(data))
         as_stored = turned and width != height and size == (height, width)
         reduction = reduction if data.startswith(b"\xff\xd8") else 1
-        picture = decode(data, _REDUCED[reduction] | as_stored * cv2.IMREAD_IGNORE_ORIENTATION)
+        image = decode(data, _REDUCED[reduction] | as_stored * cv2.IMREAD_IGNORE_ORIENTATION)
     except UserError as error:
         raise UserError(f"{file} {error}.") from None
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
-    if size and picture.shape[:2] != tuple(-(-side // reduction) for side in size):
+    if size and image.shape[:2] != tuple(-(-side // reduction) for side in size):
         width, height = (height, width) if turned else (width, height)
         raise UserError(
             f"{file} is {width}×{height}, but its annotations say "
-            f"{size[1]}×{size[0]}. Use the picture that was labelled, or correct the annotations."
+            f"{size[1]}×{size[0]}. Use the image that was labelled, or correct the annotations."
         )
-    return picture
+    return image
 
 
 def stored_size(stream: IO[bytes]) -> tuple[int, int, bool]:
     """From the header alone: width, height, and whether the EXIF tag swaps them."""
-    with _PILLOWS_LIMIT:  # Its own is a global, and below the size of aerial pictures.
+    with _PILLOWS_LIMIT:  # Its own is a global, and below the size of aerial images.
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
             header = Image.open(stream)
@@ -78,12 +78,12 @@ def stored_size(stream: IO[bytes]) -> tuple[int, int, bool]:
 
 def decode(data: bytes, flags: int) -> np.ndarray:
     try:
-        picture = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error:
-        picture = None
-    if picture is None:
+        image = None
+    if image is None:
         raise UserError(_DAMAGED)
-    return picture
+    return image
 
 
 def to_model_input(pixels: np.ndarray) -> Tensor:

@@ -33,7 +33,7 @@ def set_classes(cfg: CfgNode, names: Sequence[str]) -> None:
 
 
 def raise_cap(cfg: CfgNode, registered_names: Sequence[str]) -> None:
-    """Let the model find, and the evaluator count, all the objects of the most crowded picture."""
+    """Let the model find, and the evaluator count, all the objects of the most crowded image."""
     cap = cfg.TEST.DETECTIONS_PER_IMAGE
     most = max(map(_most_objects, registered_names), default=0)
     if DEFAULT_CAP <= cap < most:  # A lower cap was chosen on purpose.
@@ -41,7 +41,7 @@ def raise_cap(cfg: CfgNode, registered_names: Sequence[str]) -> None:
         keys = cfg.MODEL.RETINANET
         keys.TOPK_CANDIDATES_TEST = max(keys.TOPK_CANDIDATES_TEST, 10 * cap)
         logger.info(
-            f"A picture holds {most} objects, so TEST.DETECTIONS_PER_IMAGE rises to {cap}, for "
+            f"An image holds {most} objects, so TEST.DETECTIONS_PER_IMAGE rises to {cap}, for "
             "the model and the evaluator alike."
         )
 
@@ -83,7 +83,7 @@ class _Sizes(NamedTuple):
 
     small: float  # the root of the area that nine tenths of each class exceed
     large: float  # the longer side that nine tenths of each class stay under
-    scale: float  # of the usual picture
+    scale: float  # of the usual image
 
 
 def _sizes_in_test(keys: CfgNode, records: list[Record]) -> _Sizes | None:

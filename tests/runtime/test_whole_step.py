@@ -6,9 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map
 
-from fsaf.acceleration import should_compile
-from fsaf.engine.step import Step
 from fsaf.modeling.anchor_matching import compare_anchors
+from fsaf.runtime import should_compile
+from fsaf.training.step import Step
 from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
 
 MODELS = {
@@ -105,9 +105,9 @@ def test_only_a_long_run_on_a_gpu_compiles_by_itself(monkeypatch):
     monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
     monkeypatch.setattr("shutil.which", lambda name: name)
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
-    coco_on_one_of_eight, small_data_set = 90_000 * 2 * 800 * 1066, 24 * 500 * 800 * 1066
+    coco_on_one_of_eight, small_dataset = 90_000 * 2 * 800 * 1066, 24 * 500 * 800 * 1066
     assert should_compile("auto", gpu, coco_on_one_of_eight)
-    assert not should_compile("auto", gpu, small_data_set)
+    assert not should_compile("auto", gpu, small_dataset)
     assert not should_compile("auto", cpu, coco_on_one_of_eight)
     assert not should_compile("never", gpu, coco_on_one_of_eight)
     assert should_compile("always", cpu, 1)

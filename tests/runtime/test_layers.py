@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fsaf.acceleration import fix_weights, network_dtype, speed_up_layers, winograd
-from fsaf.acceleration.layers import FastConv2d
+from fsaf.runtime import fix_weights, network_dtype, speed_up_layers, winograd
+from fsaf.runtime.layers import FastConv2d
 from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
 
 
@@ -74,7 +74,7 @@ def test_winograds_convolution_and_its_gradients(n, inputs, outputs, height, wid
 
 
 def test_auto_without_bfloat16_takes_winograd_and_computes_what_float32_does(monkeypatch):
-    monkeypatch.setattr("fsaf.acceleration.precision._runs_bfloat16_natively", lambda _: False)
+    monkeypatch.setattr("fsaf.runtime.precision._runs_bfloat16_natively", lambda _: False)
     monkeypatch.setattr("torch.backends.mkl.is_available", lambda: True)
     results, batch = [], random_batch(0, sizes=((200, 250), (220, 180)))
     for precision in ("float32", "auto"):

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsaf.engine.muon import Muon, orthogonalize
-from fsaf.engine.optimizer import build_optimizer
+from fsaf.training.muon import Muon, orthogonalize
+from fsaf.training.optimizer import build_optimizer
 from helpers import tiny_config, tiny_model
 
 

@@ -25,7 +25,7 @@ from .step import pass_size
 
 
 class ValidationLoss:
-    """The training losses on a fixed tenth of the validation pictures: 8 at least, 64 at most."""
+    """The training losses on a fixed tenth of the validation images: 8 at least, 64 at most."""
 
     def __init__(self, cfg: CfgNode) -> None:
         records = [r for entry in cfg.DATASETS.TEST[:1] for r in test_records(cfg, entry)]

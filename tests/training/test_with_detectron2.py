@@ -46,9 +46,9 @@ def test_default_trainer_with_an_eval_hook(scenes, tmp_path):
 
 
 def test_default_predictor_equals_ours(run, run_config, scenes):
-    picture = scenes / "val/0001.png"
-    found = DefaultPredictor(run_config)(cv2.imread(str(picture)))["instances"]
-    assert_same_detections(found, fsaf.Predictor(run)(picture))
+    image = scenes / "val/0001.png"
+    found = DefaultPredictor(run_config)(cv2.imread(str(image)))["instances"]
+    assert_same_detections(found, fsaf.Predictor(run)(image))
 
 
 def test_coco_evaluator_and_detectron2s_loader_give_the_runs_ap(run, run_config, scenes, tmp_path):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from distributed_jobs import STEPS, save_gradients
 from fsaf.cli import main
-from fsaf.engine import Cluster
+from fsaf.training import Cluster
 from helpers import TINY, as_list, edit_json, gradients, lively, tiny_config, tiny_model
 from processes import Job, assert_same_weights, saved_steps
 
@@ -115,7 +115,7 @@ def test_two_processes_survive_a_signal_and_a_death_and_end_as_two_machines(scen
     assert len(alone) == 600
 
 
-def test_r8_two_processes_stop_early_on_one_validation_picture(own_scenes, tmp_path):
+def test_r8_two_processes_stop_early_on_one_validation_image(own_scenes, tmp_path):
     def keep_one(content):
         content["images"] = content["images"][:1]
         content["annotations"] = [a for a in content["annotations"] if a["image_id"] == 1]

@@ -1,6 +1,6 @@
 """Replays a function of tensors as CUDA graphs, one for each shape of its arguments.
 
-At two pictures per step a GPU spends most of its time waiting for Python to launch kernels.
+At two images per step a GPU spends most of its time waiting for Python to launch kernels.
 A graph launches them all at once.
 """
 

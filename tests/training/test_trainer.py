@@ -8,7 +8,7 @@ import torch
 import fsaf
 from fsaf import UserError
 from fsaf.config import load_config
-from fsaf.engine.step import Step
+from fsaf.training.step import Step
 from helpers import (
     edit_json,
     gradients,
@@ -38,7 +38,7 @@ def test_passes_give_the_mean_of_their_gradients_and_losses(limit, passes):
     batch, size = [entry for seed in range(3) for entry in random_batch(seed)], 6 // passes
     losses = [twin(batch[n : n + size]) for n in range(0, 6, size)]
     mean = {name: sum(part[name] for part in losses) / passes for name in losses[0]}
-    step = Step(model, [], torch.optim.SGD(model.parameters(), lr=0), pictures_per_pass=limit)
+    step = Step(model, [], torch.optim.SGD(model.parameters(), lr=0), images_per_pass=limit)
     torch.testing.assert_close(step(batch), mean)
     found = {name: parameter.grad for name, parameter in model.named_parameters()}
     torch.testing.assert_close(found, gradients(twin, mean), rtol=1e-3, atol=1e-4)
@@ -141,7 +141,7 @@ def test_m6_a_setting_that_cannot_be_honoured_is_refused_by_name(on_scenes, sett
 
 @pytest.mark.slow
 @pytest.mark.parametrize("off", ["MODEL.FSAF.ANCHOR_BASED", "MODEL.FSAF.ANCHOR_FREE"])
-def test_m8_each_branch_alone_overfits_a_few_pictures(own_scenes, on_scenes, off):
+def test_m8_each_branch_alone_overfits_a_few_images(own_scenes, on_scenes, off):
     def keep_four(content):
         content["images"] = content["images"][:4]
         content["annotations"] = [a for a in content["annotations"] if a["image_id"] <= 4]

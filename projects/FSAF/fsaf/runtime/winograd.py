@@ -73,11 +73,11 @@ def _forward(x: Tensor, kernels: Tensor, bias: Tensor | None) -> Tensor:
     (count, _, height, width), outputs = x.shape, kernels.shape[2]
     shape, across = (count, outputs, height, width), -(-width // 4)
     result = torch.empty(shape, dtype=x.dtype, memory_format=torch.channels_last)
-    for pictures, rows, patches in _mapped_patches(x):
+    for images, rows, patches in _mapped_patches(x):
         products = patches @ kernels
         if bias is not None:
             products[7] += bias  # The point (1, 1) counts once in every output.
-        band = result[pictures, :, rows].permute(0, 2, 3, 1)
+        band = result[images, :, rows].permute(0, 2, 3, 1)
         blocks = _mapped(_OUTPUT, products.transpose(0, 1)).transpose(0, 1)
         pixels = blocks.view(len(band), -1, across, 4, 4, outputs).transpose(2, 3)
         band.copy_(pixels.reshape(len(band), -1, 4 * across, outputs)[:, : band.shape[1], :width])
@@ -87,26 +87,26 @@ def _forward(x: Tensor, kernels: Tensor, bias: Tensor | None) -> Tensor:
 def _weight_gradient(x: Tensor, slope: Tensor) -> Tensor:
     outputs, inputs = slope.shape[1], x.shape[1]
     total = x.new_zeros((36, outputs, inputs))
-    for pictures, rows, patches in _mapped_patches(x):
-        band = slope[pictures, :, rows].permute(0, 2, 3, 1)
+    for images, rows, patches in _mapped_patches(x):
+        band = slope[images, :, rows].permute(0, 2, 3, 1)
         blocks = _patches(pad(band, (0, 0, 0, -band.shape[2] % 4, 0, -band.shape[1] % 4)), 4)
         total.baddbmm_(_mapped(_OUTPUT.T, blocks).transpose(1, 2), patches)
     return _mapped(_KERNEL.T, total.transpose(0, 1)).permute(1, 2, 0).unflatten(2, (3, 3))
 
 
 def _mapped_patches(x: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """A band at a time: its pictures, its rows, and its (36, patches, channels) mapped patches."""
+    """A band at a time: its images, its rows, and its (36, patches, channels) mapped patches."""
     count, _, height, width = x.shape
     down, across = -(-height // 4), -(-width // 4)
     fitting = max(1, PATCHES_PER_THREAD * torch.get_num_threads() // across)  # rows of patches
     together, step = max(1, fitting // down), 4 * math.ceil(down / math.ceil(down / fitting))
     for first in range(0, count, together):
-        pictures = slice(first, first + together)
+        images = slice(first, first + together)
         for top in range(0, height, step):
             end = min(top + step, 4 * down)
-            band = x[pictures, :, max(top - 1, 0) : end + 1].permute(0, 2, 3, 1)
+            band = x[images, :, max(top - 1, 0) : end + 1].permute(0, 2, 3, 1)
             margins = (0, 0, 1, 1 + -width % 4, int(top == 0), max(0, end + 1 - height))
-            yield pictures, slice(top, end), _mapped(_PATCH, _patches(pad(band, margins), 6))
+            yield images, slice(top, end), _mapped(_PATCH, _patches(pad(band, margins), 6))
 
 
 def _mapped(matrix: Tensor, blocks: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def test_validation_leaves_training_as_it_is(on_scenes, tmp_path, model):
     assert [x.step for x in events.Scalars("validation/total_loss")] == [1, 3, 6]
 
 
-def test_the_validation_loss_is_the_models_loss_on_the_validation_pictures(on_scenes):
+def test_the_validation_loss_is_the_models_loss_on_the_validation_images(on_scenes):
     trainer = train(on_scenes | {"MODEL.FSAF.ANCHOR_BASED": False})
     cfg, twin = trainer.cfg, build_model(trainer.cfg)
     twin.load_state_dict(trainer.model.state_dict())

@@ -1,11 +1,15 @@
 """A faster convolution layer. Its parameters, their names and their gradients stay the same."""
 
+from dataclasses import dataclass
+
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from . import winograd
+
+FLOATS_PER_REGISTER = 16  # with AVX-512
 
 
 class FastConv2d(Conv2d):
@@ -49,6 +53,25 @@ class FastConv2d(Conv2d):
         return weight, bias
 
 
+@dataclass(frozen=True)
+class Subsample:
+    """A pre-hook that takes over a 1×1 convolution's stride."""
+
+    stride: tuple[int, ...]
+
+    def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return inputs[0][..., :: self.stride[0], :: self.stride[1]], *inputs[1:]
+
+
+def _avoid_narrow_strides(layer: nn.Conv2d) -> None:
+    """On a CPU, PyTorch 2.10 corrupts memory in the backward pass of a strided channels-last 1×1
+    convolution that has fewer inputs than a vector register holds."""
+    narrow = layer.in_channels // layer.groups < FLOATS_PER_REGISTER
+    if narrow and layer.kernel_size == (1, 1) and layer.padding == (0, 0) and max(layer.stride) > 1:
+        layer.register_forward_pre_hook(Subsample(layer.stride))
+        layer.stride = (1, 1)
+
+
 def _is_tracing() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
@@ -58,6 +81,8 @@ def speed_up_layers(model: nn.Module, precision: str = "auto") -> None:
     # It rounds a few times more coarsely, and has been timed only on MKL's matrix products.
     allowed = precision == "auto" and torch.backends.mkl.is_available()
     for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            _avoid_narrow_strides(module)
         if type(module) not in (Conv2d, nn.Conv2d):
             continue
         if type(module) is nn.Conv2d:

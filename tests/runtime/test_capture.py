@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fsaf.acceleration import capture
-from fsaf.engine.step import Step
+from fsaf.runtime import capture
+from fsaf.training.step import Step
 from helpers import assert_same_detections, lively, random_batch, tiny_model
 
 SIZES = [((120, 150), (140, 100)), ((96, 200), (90, 180))]
@@ -89,7 +89,7 @@ def test_captured_training_equals_eager(device, name):
     assert recorded(fast._graphs) == 2
 
 
-def test_captured_prediction_follows_the_picture_the_weights_and_the_settings(device):
+def test_captured_prediction_follows_the_image_the_weights_and_the_settings(device):
     model = lively(tiny_model({"MODEL.DEVICE": device})).eval()
 
     def check(seed):

@@ -51,7 +51,7 @@ def _train(cfg: CfgNode, resume: bool) -> None:
             f"Best AP {best['AP']:.1f}, after step {best['iteration'] + 1}: {folder / BEST}"
         )
     logger.info(f"Last weights: {folder / FINAL}\nReport: {folder / REPORT_FILE}")
-    logger.info(f"Next: fsaf predict {shlex.quote(str(folder))} PICTURE_OR_FOLDER")
+    logger.info(f"Next: fsaf predict {shlex.quote(str(folder))} IMAGE_OR_FOLDER")
 
 
 def evaluate(cfg: CfgNode, resume: bool = False, cluster: Cluster | None = None) -> None:

@@ -8,14 +8,14 @@ import torch.distributed as dist
 from detectron2.utils import comm
 from torch import Tensor
 
-from ..acceleration import GraphCache, compile_for_any_size
 from ..modeling import FCOS, FSAF
 from ..modeling.batch import Inputs
+from ..runtime import GraphCache, compile_for_any_size
 
 
-def pass_size(pictures: int, limit: int) -> int:
-    """The most pictures, up to `limit` if there is one, that divide the batch evenly."""
-    return max(size for size in range(1, (limit or pictures) + 1) if pictures % size == 0)
+def pass_size(images: int, limit: int) -> int:
+    """The most images, up to `limit` if there is one, that divide the batch evenly."""
+    return max(size for size in range(1, (limit or images) + 1) if images % size == 0)
 
 
 class Step:
@@ -24,7 +24,7 @@ class Step:
     All gradients live in one buffer at a fixed address. Every graph can write there, and averaging
     over processes or clipping is a single operation, so no DistributedDataParallel is needed.
 
-    A batch of more than `pictures_per_pass` goes through in equal passes whose gradients are
+    A batch of more than `images_per_pass` goes through in equal passes whose gradients are
     averaged, just as those of several processes are.
     """
 
@@ -34,13 +34,13 @@ class Step:
         data_loader: Iterable[Inputs],
         optimizer: torch.optim.Optimizer,
         max_grad_norm: float = 0.0,
-        pictures_per_pass: int = 0,
+        images_per_pass: int = 0,
     ) -> None:
         self.model = model.train()
         self.data_loader = data_loader
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
-        self.pictures_per_pass = pictures_per_pass
+        self.images_per_pass = images_per_pass
         self._compute_losses: Callable[..., dict[str, Tensor]] = (
             model.compute_losses if isinstance(model, FSAF) else model
         )
@@ -76,7 +76,7 @@ class Step:
         self._all_gradients.zero_()
         for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
             parameter.grad = gradient  # An optimizer or a hook may have dropped it.
-        size = pass_size(len(inputs), self.pictures_per_pass)
+        size = pass_size(len(inputs), self.images_per_pass)
         passes = [self._add_gradients(inputs[n : n + size]) for n in range(0, len(inputs), size)]
         if dist.is_initialized():
             dist.all_reduce(self._all_gradients)

@@ -7,7 +7,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fsaf
-from fsaf.engine.level_hooks import LevelTracker
+from fsaf.training.level_hooks import LevelTracker
 from helpers import tiny_config
 
 AT_TWICE_THE_SIZE = {

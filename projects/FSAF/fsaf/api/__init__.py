@@ -1,0 +1,1 @@
+"""The jobs that users start. The `fsaf` command and `train_net.py` only parse and call these."""

@@ -1,0 +1,1 @@
+"""Decides every setting of a job, in one place."""
