@@ -3,7 +3,7 @@
 The head's steps are plain tensor functions: `regions`, `selection`, `targets` and `losses`.
 """
 
-from .backbone import build_tiny_resnet_fpn_backbone
+from .backbones import build_tiny_resnet_fpn_backbone
 from .fcos import FCOS
 from .head import FSAFHead
 from .meta_arch import FSAF

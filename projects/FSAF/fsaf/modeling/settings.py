@@ -19,7 +19,7 @@ from ..config import (
 from ..errors import UserError
 from ..runtime import COMPILE_MODES, PRECISIONS
 from .anchor_branch import BOX_LOSS_TYPES
-from .backbone import remove_relu_before_p7
+from .backbones import remove_relu_before_p7
 from .bottom_up_path import BottomUpPath
 from .head import CLS_LOSSES, FSAFHead
 from .losses import BOX_LOSSES

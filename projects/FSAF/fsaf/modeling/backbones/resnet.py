@@ -7,7 +7,7 @@ from detectron2.modeling.backbone.fpn import LastLevelP6P7
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem
 from torch import Tensor
 
-from ..errors import UserError
+from ...errors import UserError
 
 
 @BACKBONE_REGISTRY.register()
