@@ -22,6 +22,7 @@ dependencies:
       - onnxscript
       - pillow-heif
       - safetensors
+      - simplejpeg
       - timm
       - pytest
       - pytest-xdist

@@ -31,7 +31,7 @@ def _check_image(image: LabelledImage, facts: Facts, problems: list[Problem]) ->
         kind = f"has over {MAX_BOXES_PER_IMAGE:,} boxes, the limit. Cut it into tiles"
         problems.append(Problem("error", kind, image.file))
         return
-    image.digest = facts.digest
+    image.digest, image.fingerprint = facts.digest, facts.fingerprint
     _settle_size(image, facts, problems)
     width, height = float(image.width), float(image.height)  # Like compares quicker with like.
     kept = []

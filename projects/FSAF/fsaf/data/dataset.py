@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import permutations
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from .folder import Folder, swap_folder
 from .formats import read_any
 from .records import SPLITS, Problem, Split
 from .scan import Stamp, scan, stamp
+from .twins import twins_across
 
 LABEL_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".data")
 
@@ -32,6 +34,11 @@ class Dataset:
     listing: list[Path]
     version: str  # changes with any of them
     _announced: set[str] = field(default_factory=set)
+
+    @cached_property
+    def twins(self) -> list[Problem]:
+        """Notes on copies and near-identical images across splits. Only those who ask wait."""
+        return twins_across(self.splits)
 
     def split_name(self, wanted: str) -> str:
         """`wanted`; or, to evaluate on, the only split that there is."""

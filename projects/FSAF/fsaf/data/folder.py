@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ..errors import UserError
+from ..outputs import LEDGER, written_in
 from .images import IMAGE_SUFFIXES
 
 SPLIT_WORDS = {
@@ -32,14 +33,18 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
+        written: set[str] = set()
         for folder, below, names in os.walk(root, followlinks=True):
             depth = len(Path(folder).relative_to(root).parts)
-            ours = depth and any(map({*names, *below}.issuperset, _OUR_OUTPUT))
+            if LEDGER in names:
+                written.update(map(str, written_in(Path(folder))))
+            ours = depth and LEDGER not in names
+            ours = ours and any(map({*names, *below}.issuperset, _OUR_OUTPUT))
             below[:] = sorted(x for x in below if x[0] != "." and x != "__MACOSX")
             if ours or depth == MAX_DEPTH:
                 below.clear()
             for name in sorted(names):
-                if name[0] != "." and not ours:
+                if name[0] != "." and not ours and f"{folder}/{name}" not in written:
                     self._by_suffix[f".{name.rpartition('.')[2].lower()}"].append(
                         f"{folder}/{name}"
                     )

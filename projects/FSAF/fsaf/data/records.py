@@ -33,6 +33,7 @@ class LabelledImage:
     id: int | None = None
     fractional: bool = False  # Its boxes are shares of its width and height, until the checks.
     digest: str = ""  # of the image's file
+    fingerprint: bytes = b""  # of how it looks
 
 
 class Problem(NamedTuple):

@@ -1,29 +1,34 @@
-"""Looks at every image once: whether it is whole, its size, and a digest of its content."""
+"""Looks at every image once: whether it is whole, its size, its digest and its fingerprint."""
 
 import contextlib
 import hashlib
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
-import cv2
 import msgspec
 
 from ..console import Progress
 from ..errors import UserError
-from ..files import cache_folder, write_json
-from .images import decode, stored_size
+from ..files import cache_folder, write_bytes
+from .fingerprints import SIDE, fingerprint
+from .images import decode, read_header
 
 Stamp = tuple[int, int, int] | None
+MISSING = "is missing. Add it, or remove its labels"
 
 
-class Facts(NamedTuple):
+class Facts(msgspec.Struct, array_like=True, frozen=True, gc=False):
     width: int = 0  # as stored
     height: int = 0
     turned: bool = False  # Its EXIF tag swaps the two.
     digest: str = ""
+    fingerprint: bytes = b""
     error: str = ""
+
+
+_Cache = tuple[bytes, list[Stamp], list[Facts]]  # The paths are joined, and need not be UTF-8.
 
 
 def stamp(file: str | Path) -> Stamp:
@@ -35,14 +40,14 @@ def stamp(file: str | Path) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def scan(stamps: dict[str, Stamp], source: Path) -> dict[str, Facts]:
+def scan(stamps: Mapping[str, Stamp], source: Path) -> dict[str, Facts]:
     """Facts for each file. They are cached by `source`, in the user's cache folder."""
-    cache = cache_folder() / f"scan-1-{hashlib.sha256(bytes(source)).hexdigest()[:20]}.json"
+    cache = cache_folder() / f"scan-2-{hashlib.sha256(bytes(source)).hexdigest()[:20]}.msgpack"
     facts = {}
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        for file, (seen, known) in msgspec.json.decode(cache.read_bytes()).items():
-            if tuple(seen) == stamps.get(file):
-                facts[file] = Facts(*known)
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        paths, seen, known = msgspec.msgpack.decode(cache.read_bytes(), type=_Cache)
+        rows = zip(os.fsdecode(paths).split("\0"), seen, known, strict=True)
+        facts = {file: found for file, then, found in rows if then == stamps.get(file)}
     if new := [file for file in stamps if file not in facts]:
         progress = Progress("Checking images", len(new), "image")
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:  # Decoding frees the GIL.
@@ -52,24 +57,28 @@ def scan(stamps: dict[str, Stamp], source: Path) -> dict[str, Facts]:
                     facts[file] = found
                     progress.advance()
         progress.close()
-        with contextlib.suppress(OSError):  # Without a cache it is only slower.
-            write_json(cache, {k: (stamps[k], v) for k, v in facts.items() if not v.error})
+        if any(not facts[file].error for file in new):
+            whole = [file for file, found in facts.items() if not found.error]
+            columns = [stamps[x] for x in whole], [facts[x] for x in whole]
+            with contextlib.suppress(OSError):  # Without a cache it is only slower.
+                write_bytes(
+                    cache, msgspec.msgpack.encode((os.fsencode("\0".join(whole)), *columns))
+                )
     return facts
 
 
 def _look_at(file: str) -> Facts:
     try:
-        with Path(file).open("rb") as stream:
-            width, height, turned = stored_size(stream)
-            stream.seek(0)
-            data = stream.read()
-        # A JPEG is checked quicker at an eighth of its size.
-        small = data.startswith(b"\xff\xd8") and min(width, height) >= 8
-        decode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8 if small else cv2.IMREAD_GRAYSCALE)
+        data = Path(file).read_bytes()
+        header = read_header(data)
+        shorter = min(header.width, header.height)
+        reduction = next((x for x in (8, 4, 2) if shorter >= 2 * SIDE * x), 1)
+        looks = fingerprint(decode(data, header, reduction))
     except FileNotFoundError:
-        return Facts(error="is missing. Add it, or remove its labels")
+        return Facts(error=MISSING)
     except UserError as error:
         return Facts(error=str(error))
     except (OSError, ValueError) as error:
         return Facts(error=f"cannot be read: {getattr(error, 'strerror', error)}")
-    return Facts(width, height, turned, hashlib.sha256(data).hexdigest()[:32])
+    digest = hashlib.sha256(data).hexdigest()[:32]
+    return Facts(header.width, header.height, header.turned, digest, looks)

@@ -22,6 +22,7 @@ MOST_PROBLEMS_ON_PAGE = 2000
 def problems_of(dataset: Dataset) -> list[Problem]:
     """Errors first."""
     problems = [problem for split in dataset.splits.values() for problem in split.problems]
+    problems += dataset.twins
     return sorted(
         problems, key=lambda problem: ("error", "repaired", "note").index(problem.severity)
     )

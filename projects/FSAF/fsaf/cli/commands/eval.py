@@ -8,8 +8,10 @@ from ...config import apply_overrides, as_settings
 from ...console import logger
 from ...data import load_dataset
 from ...data.folder import SPLIT_WORDS
-from ...data.holdout import HOLDOUT, repeat_hold_out
+from ...data.formats.coco import as_coco
+from ...data.holdout import HOLDOUT, History, unseen
 from ...errors import UserError
+from ...files import write_json
 from ..options import cluster_of, output_folder
 
 
@@ -24,7 +26,10 @@ def run(args: Namespace) -> None:
     folder = output_folder(args.output or as_settings(args.rest).get("OUTPUT_DIR"), "eval")
     if not args.split and len(splits) == 1:
         parts = folder.absolute() / HOLDOUT
-        if repeat_hold_out(dataset.usable(split), checkpoint.parent / HOLDOUT, parts):
+        whole = dataset.usable(split)
+        rest = unseen(whole, History.of_run_folder(checkpoint.parent, whole))
+        if 0 < len(rest.images) < len(whole.images):
+            write_json(parts / "val.json", as_coco(rest.images, rest.category_ids))
             logger.info("The model trained on most of this data, so only the rest is scored.")
             cfg.DATASETS.TEST = (str(parts / "val.json"),)
     apply_overrides(cfg, args.rest)

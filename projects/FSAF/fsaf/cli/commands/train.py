@@ -9,7 +9,7 @@ from ... import training
 from ...config import apply_overrides, as_settings
 from ...console import logger
 from ...data import Dataset, load_dataset
-from ...data.holdout import HOLDOUT, hold_out
+from ...data.holdout import HOLDOUT, History, hold_out, write_hold_out
 from ...errors import UserError
 from ..options import cluster_of, output_folder
 from ..recipe import starting_config
@@ -50,7 +50,10 @@ def run(args: Namespace) -> None:
 
 def _validate_on_a_share(cfg: CfgNode, dataset: Dataset, run: Path) -> None:
     parts = run.absolute() / HOLDOUT
-    if count := hold_out(dataset.usable("train"), parts):
+    split = dataset.usable("train")
+    if chosen := hold_out(split, History.of_run_folder(run, split)):
+        write_hold_out(chosen, parts)
+        count = len(chosen.val.images)
         cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = (str(parts),)
         logger.info(f"There is no validation split. Holding out {count} images: see {parts}.")
     else:
