@@ -80,7 +80,7 @@ def test_ap_by_aspect_ratio(own_scenes, tmp_path):
         assert [round(scores[key]) for key in ("APsquare", "APlong", "APthin")] == expected
 
 
-def test_d11_the_evaluator_counts_as_many_detections_as_the_model_keeps(own_scenes, tmp_path):
+def test_the_evaluator_counts_as_many_detections_as_the_model_keeps(own_scenes, tmp_path):
     boxes = [[6 * (n % 20), 8 * (n // 20), 5, 7] for n in range(300)]
     crowd = [{"image_id": 1, "category_id": 1, "bbox": box} for box in boxes]
     file = edit_json(

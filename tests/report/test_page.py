@@ -46,6 +46,11 @@ def test_a_runs_page_is_whole_and_agrees_with_its_results(browser, run, scenes, 
     objects = len(json.loads((scenes / "val.json").read_text())["annotations"])
     assert sum(int(cell or 0) for row in rows for cell in row) == objects
     assert f"of the {objects} objects" in page.locator("#findings").inner_text()
+    table = [row.locator("td").all_inner_texts() for row in page.locator("#classes tr").all()[1:]]
+    assert {row[0]: row[7] for row in table} == {
+        key[3:]: f"{value:.1f}" for key, value in scores.items() if key.startswith("AP-")
+    }
+    assert sum(float(row[6]) for row in table) / 4 == pytest.approx(scores["AP50"], abs=0.06)
     missed = sum(int(row[-1] or 0) for row in rows)
     assert page.locator(".box.unseen, .box.low_score").count() == missed > 0
 

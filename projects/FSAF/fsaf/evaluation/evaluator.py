@@ -11,6 +11,7 @@ from detectron2.utils import comm
 
 from ..errors import UserError
 from ..files import write_bytes, write_json
+from .crowds import in_pieces
 from .metrics import ap_by_class, ap_by_shape, coco_figures, curves, match
 from .mistakes import analyse
 from .results import Results, with_nulls
@@ -20,10 +21,18 @@ ANALYSIS_FILE = "analysis.json"
 
 
 class Evaluator(DatasetEvaluator):
-    """Gives `COCOEvaluator`'s figures and more, and leaves the detections and their analysis."""
+    """Gives `COCOEvaluator`'s figures and more, and leaves the detections and their analysis.
 
-    def __init__(self, name: str, folder: Path, max_detections: int = 100) -> None:
+    Args:
+        threshold: the confidence threshold that validation chose. Precision, recall, F1 and the
+            mistakes are counted at it. Without one, they are counted at this data's best F1.
+    """
+
+    def __init__(
+        self, name: str, folder: Path, max_detections: int = 100, threshold: float | None = None
+    ) -> None:
         self._name, self._folder, self._cap = name, folder, max(100, max_detections)
+        self._threshold = threshold
         self.reset()
 
     def reset(self) -> None:
@@ -47,13 +56,18 @@ class Evaluator(DatasetEvaluator):
         if not len(truth.classes):  # as on COCO's test-dev
             return {}
 
-        evaluation = match(truth, found, self._cap)
+        found = found.best(self._cap)
+        pieces = in_pieces(truth, found)
+        matched = pieces or (truth, found)
+        evaluation = match(*matched, self._cap)
         precision, recall = curves(evaluation)
-        analysis = analyse(truth, found, evaluation)
-        scores = coco_figures(precision, recall) | ap_by_shape(truth, found, self._cap)
+        if pieces:  # AR1 and AR10 count the best detections of whole images.
+            recall[..., :2] = curves(match(truth, found.best(10)))[1][..., :2]
+        analysis = analyse(truth, found, evaluation, self._threshold)
+        scores = coco_figures(precision, recall) | ap_by_shape(*matched, self._cap)
         scores |= {"F1": 100 * analysis["f1"], "F1_threshold": analysis["threshold"]}
         scores |= ap_by_class(precision, truth.class_names)
-        at_half_iou = precision[0, :, :, 0, -1].T.round(3).tolist()
+        at_half_iou = precision[0, :, :, 0, -1].T.round(4).tolist()
         write_json(
             self._folder / ANALYSIS_FILE,
             analysis | {"scores": with_nulls(scores), "precision_by_recall": at_half_iou},

@@ -1,13 +1,13 @@
-"""What goes wrong at the threshold with the best F1: the numbers behind report.html."""
+"""What goes wrong at one confidence threshold: the numbers behind report.html."""
 
 from collections import Counter
 from typing import Any
 
 import numpy as np
 from hotcoco import COCOeval
-from pycocotools.mask import iou
 
-from .tables import Detections, Truth
+from .crowds import overlapping
+from .tables import Detections, Truth, by_image
 
 HIT_IOU, NEAR_IOU = 0.5, 0.1
 WORST_IMAGES = 12
@@ -15,8 +15,13 @@ FALSE_ALARMS = ("duplicate", "misplaced", "background")
 MISSES = ("low_score", "unseen")
 
 
-def analyse(truth: Truth, found: Detections, evaluation: COCOeval) -> dict[str, Any]:
-    """Plain values. In "confusion", a class of -1 stands for no object or for no detection."""
+def analyse(
+    truth: Truth, found: Detections, evaluation: COCOeval, threshold: float | None = None
+) -> dict[str, Any]:
+    """Plain values, at `threshold` or else at the one with the best F1.
+
+    In "confusion", a class of -1 stands for no object or for no detection.
+    """
     # COCO's own matching, in which ids count from 1. A hit on a crowd has no status.
     matching = evaluation.image_diagnostics(HIT_IOU)
     counted, hit = np.zeros(len(found.scores), bool), np.full(len(found.scores), -1)
@@ -25,7 +30,7 @@ def analyse(truth: Truth, found: Detections, evaluation: COCOeval) -> dict[str, 
     hit[pairs[:, 0]] = pairs[:, 1]
 
     real = ~truth.crowd
-    analysis = _thresholds(found.scores[counted], hit[counted] >= 0, int(real.sum()))
+    analysis = _thresholds(found.scores[counted], hit[counted] >= 0, int(real.sum()), threshold)
     shown = counted & (found.scores > analysis["threshold"])
     # Each is "hit", "wrong_class", one of FALSE_ALARMS or of MISSES, or "" if it does not count.
     detection_kinds = np.where(shown, "hit", "").astype(object)
@@ -48,8 +53,10 @@ def analyse(truth: Truth, found: Detections, evaluation: COCOeval) -> dict[str, 
     }
 
 
-def _thresholds(scores: np.ndarray, hits: np.ndarray, objects: int) -> dict[str, Any]:
-    """The threshold with the best F1, and the precision and recall at a hundred others."""
+def _thresholds(
+    scores: np.ndarray, hits: np.ndarray, objects: int, given: float | None
+) -> dict[str, Any]:
+    """Precision, recall and F1 at the given threshold or the best one, and at a hundred others."""
     order = np.argsort(-scores, kind="stable")
     scores, true = scores[order], np.append(0, hits[order].cumsum())
     shown = np.arange(len(true))  # with the best 0, 1, 2... detections
@@ -62,10 +69,13 @@ def _thresholds(scores: np.ndarray, hits: np.ndarray, objects: int) -> dict[str,
     best = int(np.where(edges[:-1] > edges[1:], columns["f1"], 0).argmax())  # not within a tie
     # With no hit, every threshold is as bad: show the user all that was found.
     threshold = (edges[best] + edges[best + 1]) / 2 if true[best] else 0.0
+    if given is not None:
+        threshold, best = given, int((scores > given).sum())
     grid = np.linspace(edges[-1], scores[0], 100, endpoint=False) if len(scores) else scores
     above = np.searchsorted(-scores, -grid)
     return {
         "threshold": float(threshold),
+        "threshold_is_given": given is not None,
         **{name: float(column[best]) for name, column in columns.items()},
         "by_threshold": {"threshold": grid.tolist()}
         | {name: column[above].tolist() for name, column in columns.items()},
@@ -82,28 +92,24 @@ def _explain_false_ones(
 ) -> None:
     """Name each false detection's kind, in place. One of the wrong class takes its object."""
     detection_kinds[false] = "background"
-    objects_in = _by_image(truth.images, np.flatnonzero(~truth.crowd))
-    for image, detections in _by_image(found.images, np.flatnonzero(false)).items():
+    objects_in = by_image(truth.images, np.flatnonzero(~truth.crowd))
+    for image, detections in by_image(found.images, np.flatnonzero(false)).items():
         if (objects := objects_in.get(image)) is None:
             continue
         detections = detections[np.argsort(-found.scores[detections], kind="stable")]
-        overlaps = iou(found.boxes[detections], truth.boxes[objects], [0] * len(objects))
-        free = object_kinds[objects] != "hit"
-        for detection, overlap in zip(detections, overlaps, strict=True):
-            takeable = overlap * (free & (truth.classes[objects] != found.classes[detection]))
-            if takeable[nearest := takeable.argmax()] >= HIT_IOU:
-                hit[detection], free[nearest] = objects[nearest], False
-                detection_kinds[detection] = object_kinds[objects[nearest]] = "wrong_class"
-            elif overlap.max() >= NEAR_IOU:
-                detection_kinds[detection] = (
-                    "duplicate" if overlap.max() >= HIT_IOU else "misplaced"
-                )
-
-
-def _by_image(images: np.ndarray, indices: np.ndarray) -> dict[int, np.ndarray]:
-    indices = indices[np.argsort(images[indices], kind="stable")]
-    numbers, starts = np.unique(images[indices], return_index=True)
-    return dict(zip(numbers.tolist(), np.split(indices, starts)[1:], strict=True))
+        rows, columns, overlaps = overlapping(
+            found.boxes[detections], truth.boxes[objects], NEAR_IOU
+        )
+        detection_kinds[detections[rows]] = "misplaced"
+        close = overlaps >= HIT_IOU
+        detection_kinds[detections[rows[close]]] = "duplicate"
+        # The best detection chooses first, and takes the nearest object that is free.
+        pairs = np.column_stack([detections[rows], objects[columns]])
+        confused = close & (found.classes[pairs[:, 0]] != truth.classes[pairs[:, 1]])
+        for detection, taken in pairs[confused][np.lexsort([-overlaps[confused], rows[confused]])]:
+            if hit[detection] < 0 and object_kinds[taken] in MISSES:
+                hit[detection] = taken
+                detection_kinds[detection] = object_kinds[taken] = "wrong_class"
 
 
 def _worst_images(

@@ -21,6 +21,16 @@ class Detections(NamedTuple):
     def from_rows(cls, rows: np.ndarray) -> "Detections":
         return cls(rows[:, 0].astype(int), rows[:, 1].astype(int), rows[:, 2:6], rows[:, 6])
 
+    def best(self, count: int) -> "Detections":
+        """The `count` best of each class in each image, which is how COCO applies its limit."""
+        if np.bincount(self.images).max(initial=0) <= count:
+            return self
+        groups = self.images * (self.classes.max() + 1) + self.classes
+        order = np.lexsort([-self.scores, groups])
+        ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+        kept = np.sort(order[ranks < count])
+        return Detections(*(column[kept] for column in self))
+
 
 class Truth(NamedTuple):
     records: list[Record]  # in the order of their ids, by which COCO breaks ties between scores
@@ -31,6 +41,13 @@ class Truth(NamedTuple):
     boxes: np.ndarray  # (G, 4): x, y, width, height
     areas: np.ndarray  # (G,)
     crowd: np.ndarray  # (G,): neither a miss when it is missed, nor a hit when it is found
+
+
+def by_image(images: np.ndarray, indices: np.ndarray) -> dict[int, np.ndarray]:
+    """These indices of a column of images, grouped by their image."""
+    indices = indices[np.argsort(images[indices], kind="stable")]
+    numbers, starts = np.unique(images[indices], return_index=True)
+    return dict(zip(numbers.tolist(), np.split(indices, starts)[1:], strict=True))
 
 
 def read_truth(name: str) -> Truth:

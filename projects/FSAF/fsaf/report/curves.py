@@ -69,7 +69,7 @@ def _ap(axes: Axes, log: Log) -> None:
 
 def plot_thresholds(analysis: dict[str, Any]) -> bytes:
     def draw(axes: Axes) -> None:
-        columns, best = analysis["by_threshold"], analysis["threshold"]
+        columns, chosen = analysis["by_threshold"], analysis["threshold"]
         labels = {
             "precision": "Precision: detections that are right",
             "recall": "Recall: objects that are found",
@@ -77,8 +77,9 @@ def plot_thresholds(analysis: dict[str, Any]) -> bytes:
         }
         for key, label in labels.items():
             axes.plot(columns["threshold"], columns[key], label=label, lw=2.5 if key == "f1" else 1)
-        axes.axvline(best, color="grey", ls="--", label=f"Best F1, at {best:.2f}")
-        axes.set(title="Which threshold?", xlabel="Lowest score shown", xlim=(0, 1), ylim=(0, 1.02))
+        source = "Chosen on validation" if analysis.get("threshold_is_given") else "Best F1"
+        axes.axvline(chosen, color="grey", ls="--", label=f"{source}: {chosen:.2f}")
+        axes.set(xlabel="Confidence threshold", xlim=(0, 1), ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend()
         axes.grid(alpha=0.3)

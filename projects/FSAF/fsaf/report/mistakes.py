@@ -38,6 +38,9 @@ def _classes(analysis: dict[str, Any], confusion: Counter[tuple[int, int]]) -> l
         {
             "name": name,
             "ap": analysis["scores"][f"AP-{name}"],
+            "ap50": 100 * sum(curve) / len(curve) if objects[k] else None,
+            "precision": 100 * confusion[k, k] / detections[k] if detections[k] else None,
+            "recall": 100 * confusion[k, k] / objects[k] if objects[k] else None,
             "objects": objects[k],
             "hits": confusion[k, k],
             "false": detections[k] - confusion[k, k],

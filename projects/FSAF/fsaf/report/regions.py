@@ -10,9 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
+from ..files import write_bytes
 from ..modeling import FSAF
 from ..modeling.regions import effective_cells
 from ..modeling.structures import level_number
+from .page import as_png
 
 STYLES: dict[str, dict[str, Any]] = {
     "Positive: effective cells on the chosen level": {
@@ -60,8 +62,7 @@ def plot_regions(model: FSAF, entry: dict[str, Any], title: str, file: Path) -> 
     handles = [Patch(label=name, **STYLES[name]) for name in STYLES if masks[name].any()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(title, parse_math=False)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(file, dpi=100)
+    write_bytes(file, as_png(figure, dpi=100))
 
 
 def _draw_object(axes: Axes, grey: np.ndarray, box: list[float], stride: int) -> None:
