@@ -86,7 +86,7 @@ def test_weights_that_do_not_fit_the_config_are_refused(hub, depth, overrides, m
     ("name", "changes", "message"),
     [
         ("resnet18", {"std": [0.5] * 3}, r"PIXEL_STD \[127.5"),
-        ("resnetblur18", {}, "cannot reproduce"),
+        ("resnetblur18", {}, "MODEL.TIMM.NAME resnetblur18"),
     ],
 )
 def test_timms_own_description_of_a_backbone_counts(hub, name, changes, message):

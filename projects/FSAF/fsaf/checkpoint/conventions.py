@@ -83,6 +83,8 @@ def _known(content: dict[str, Any], source: str) -> dict[str, Any]:
         trained = parse_config(content["config"], Path(source))
         return {key: setting(trained, key) for key in (*TORCHVISION, *OF_OUR_HEAD, *OF_ANCHORS)}
     author = content.get("__author__")
+    if author == "timm":
+        return content["conventions"]
     if author == "torchvision":
         return TORCHVISION | content.get("conventions", {})
     return _caffe(content["model"]) if author in ("Caffe2", "Detectron2 Model Zoo") else {}

@@ -1,4 +1,4 @@
-"""ImageNet backbones such as `hf://timm/resnet50.tv_in1k`, for Detectron2's own loader."""
+"""Pretrained backbones such as `hf://timm/resnet50.tv_in1k`, for Detectron2's own loader."""
 
 import re
 from pathlib import Path
@@ -28,10 +28,8 @@ class HubHandler(PathHandler):
         converted = Path(get_cache_dir(), "fsaf", f"{repository}.pth")
         if force or not converted.exists():
             checkpoint = read_checkpoint(_download(repository))
-            if checkpoint.get("__author__") != "torchvision":
-                raise UserError(
-                    f"{path} is not a ResNet in timm's layout. Try timm/resnet50.tv_in1k."
-                )
+            if checkpoint.get("__author__") not in ("torchvision", "timm"):
+                raise UserError(f"{path} is not one of timm's networks. Try timm/resnet50.tv_in1k.")
             with atomic_write(converted) as file:
                 torch.save(checkpoint, file)
         return str(converted)

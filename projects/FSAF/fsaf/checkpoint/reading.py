@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from ..errors import UserError
 from .resnet import from_torchvision
+from .timm_weights import card_beside, from_timm
 
 FORMAT_VERSION = 1
 
@@ -83,8 +84,11 @@ def read_checkpoint(file: str | Path) -> dict[str, Any]:
         raise _no_checkpoint(file)
     if any(name.removeprefix("module.").startswith("bbox_head.") for name in weights):
         raise UserError(f"{file} is MMDetection's. First run: fsaf convert {file} FILE.pth")
+    card = None if key == "model" or is_pickle else card_beside(Path(file))
+    if card and not card.is_plain_resnet:
+        return from_timm(weights, card, Path(file))
     if "layer1.0.conv1.weight" in weights or "module.layer1.0.conv1.weight" in weights:
-        return from_torchvision(weights, Path(file))
+        return from_torchvision(weights, card)
     if key == "model":
         return content
     if is_pickle or key == "model_state":

@@ -40,9 +40,12 @@ def add_keys(cfg: CfgNode) -> None:
     fsaf.COMPILE = "auto"
     fsaf.CLASS_NAMES = []  # filled in from the training data
 
+    cfg.MODEL.TIMM = CfgNode({"NAME": ""})  # for build_timm_backbone
+
     # Only fsaf.Trainer honours these.
     cfg.SOLVER.OPTIMIZER = "sgd"
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
+    cfg.SOLVER.LAYER_LR_DECAY = 1.0
     cfg.SOLVER.MAX_GRAD_NORM = 0.0
     cfg.SOLVER.AVERAGE_WEIGHTS = False
     cfg.SOLVER.EPOCHS = 0

@@ -92,6 +92,7 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
         "SOLVER.LR_SCHEDULER_NAME": one_of(LR_SCHEDULERS),
         "SOLVER.BASE_LR": NOT_NEGATIVE,
         "SOLVER.BACKBONE_LR_FACTOR": NOT_NEGATIVE,
+        "SOLVER.LAYER_LR_DECAY": FRACTION,
         "SOLVER.MAX_GRAD_NORM": NOT_NEGATIVE,
         "SOLVER.EPOCHS": (lambda epochs: epochs >= -1, "0 or more, or -1 to follow the data"),
         "SOLVER.MAX_ITER": NOT_NEGATIVE if solver.EPOCHS else POSITIVE,
