@@ -14,16 +14,16 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-import fsaf
 from fsaf.cli import main as command
 from fsaf.data import load_dataset
 from fsaf.data.formats.coco import as_coco
 from fsaf.files import write_json
+from fsaf.inference.loading import load_model
 
 
 def compare(folder: Path) -> None:
     settings = {"MODEL.FSAF.PRECISION": "float32", "MODEL.DEVICE": "cpu"}
-    model = fsaf.Predictor(folder / "ours.pth", settings=settings).model
+    model = load_model(folder / "ours.pth", settings).model
     counts, box_error, score_error = [0, 0], 0.0, 0.0
     for bgr, boxes, scores, classes in torch.load(folder / "detections.pth", map_location="cpu"):
         ours = model([{"image": bgr.flip(0)}])[0]["instances"]

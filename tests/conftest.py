@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from fsaf.cli import main
 from fsaf.data.scenes import write_scenes
 from helpers import as_list
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Tests reach no other machine.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("first_failure", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")

@@ -16,9 +16,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import fsaf
+from fsaf.api.predict import PredictionJob
 from fsaf.evaluation.metrics import coco_figures, curves, match
 from fsaf.evaluation.tables import Detections, read_truth
-from fsaf.inference import find_sources, predict_files
+from fsaf.inference.sources import find_sources
 
 from . import models
 from .common import Workload
@@ -31,7 +32,10 @@ def _predictor(contender: str, workload: Workload) -> Any:
         models.in_best_layout(predictor.model, cfg)
         return predictor
     keys = {f"MODEL.FSAF.{key}": cfg.MODEL.FSAF[key] for key in ("PRECISION", "COMPILE")}
-    return fsaf.Predictor(cfg.MODEL.WEIGHTS, settings=keys | {"MODEL.DEVICE": workload.device})
+    keys["MODEL.DEVICE"] = workload.device
+    # The peer's limit and threshold, so that both report as many detections.
+    keys["TEST.DETECTIONS_PER_IMAGE"] = cfg.TEST.DETECTIONS_PER_IMAGE
+    return fsaf.Predictor(cfg.MODEL.WEIGHTS, cfg.MODEL.RETINANET.SCORE_THRESH_TEST, keys)
 
 
 def _autocast(contender: str, workload: Workload) -> torch.autocast:
@@ -59,9 +63,11 @@ def folder(contender: str, workload: Workload) -> list[float]:
     """From JPEG files to one JSON file."""
     predictor, (source, count) = _predictor(contender, workload), _folder(workload)
     output = Path(workload.folder)
-    files = find_sources([source], output)
+    files = find_sources([source])
     if not models.is_peer(contender):
-        return workload.repeat(lambda: predict_files(predictor, files, output, draw=False), count)
+        return workload.repeat(
+            lambda: PredictionJob(predictor, output, draw=False).run(files), count
+        )
 
     def loop() -> None:
         found = [predictor(cv2.imread(str(file)))["instances"].to("cpu") for file in files]

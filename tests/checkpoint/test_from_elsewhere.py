@@ -188,7 +188,9 @@ def test_a_converted_checkpoint_computes_what_mmdetection_does(tmp_path):
         fsaf.Predictor(tmp_path / "mm.pth")
     main(["convert", str(tmp_path / "mm.pth"), str(tmp_path / "ours.pth")])
     plain = {"MODEL.DEVICE": "cpu", "MODEL.FSAF.PRECISION": "float32"}
-    predictor = fsaf.Predictor(tmp_path / "ours.pth", settings=plain)
+    predictor = fsaf.Predictor(
+        tmp_path / "ours.pth", 0.05, plain | {"TEST.DETECTIONS_PER_IMAGE": 100}
+    )
     keys = ("INPUT.FORMAT", "INPUT.MIN_SIZE_TEST", "MODEL.RETINANET.NMS_THRESH_TEST")
     assert [setting(predictor.cfg, key) for key in keys] == ["BGR", 160, 0.45]
     assert predictor.class_names == ["cat", "dog"]

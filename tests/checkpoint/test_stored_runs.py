@@ -37,7 +37,7 @@ def test_every_version_has_a_run():
 
 @each_run
 def test_it_predicts_as_it_did(run):
-    predictor = fsaf.Predictor(run, settings={"MODEL.DEVICE": "cpu"})
+    predictor = fsaf.Predictor(run, 0.0, {"MODEL.DEVICE": "cpu"})
     assert predictor.class_names == ["disc", "block", "wedge", "rod"]
     assert_same_detections(predictor(IMAGE), expected(run), tolerance=0.02)
 

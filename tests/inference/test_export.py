@@ -39,7 +39,9 @@ def test_p4_the_file_matches_pytorch_at_any_size_also_on_blank_images(exported, 
     images = np.random.default_rng(0).integers(brightest + 1, size=(*shape, 3), dtype=np.uint8)
     outputs = onnxruntime.InferenceSession(exported / "m.onnx").run(None, {"images": images})
     assert [x.shape for x in outputs] == [(shape[0], 100, 4), (shape[0], 100), (shape[0], 100)]
-    expected = fsaf.Predictor(exported / "m.pth")(list(images))
+    expected = fsaf.Predictor(exported / "m.pth", 0.05, {"TEST.DETECTIONS_PER_IMAGE": 100})(
+        list(images)
+    )
     for ours, *fields in zip(expected, *outputs, strict=True):
         boxes, scores, classes = map(torch.from_numpy, fields)
         assert (scores > 0).sum() == len(ours)

@@ -58,7 +58,7 @@ def test_a_mosaic_has_the_objects_of_its_parts_past_the_cap_of_one_image(run, sc
     parts = [cv2.imread(str(scenes / f"train/{n:04d}.png")) for n in range(1, 17)]
     mosaic = np.vstack([np.hstack(parts[n : n + 4]) for n in range(0, 16, 4)])
     plain, tiled = (
-        fsaf.Predictor(run, settings={"TEST.DETECTIONS_PER_IMAGE": 20}, tile=tile)
+        fsaf.Predictor(run, 0.05, settings={"TEST.DETECTIONS_PER_IMAGE": 20}, tile=tile)
         for tile in (None, 128)
     )
     assert_same_detections(tiled(parts[0]), plain(parts[0]))

@@ -48,7 +48,7 @@ def test_default_trainer_with_an_eval_hook(scenes, tmp_path):
 def test_default_predictor_equals_ours(run, run_config, scenes):
     image = scenes / "val/0001.png"
     found = DefaultPredictor(run_config)(cv2.imread(str(image)))["instances"]
-    assert_same_detections(found, fsaf.Predictor(run)(image))
+    assert_same_detections(found, fsaf.Predictor(run, 0.05)(image))
 
 
 def test_coco_evaluator_and_detectron2s_loader_give_the_runs_ap(run, run_config, scenes, tmp_path):

@@ -40,7 +40,7 @@ def start_logging(file: Path | None = None, speak: bool = True) -> None:
     threading.excepthook = lambda failure: logging.getLogger("py.warnings").error(
         f"{failure.thread} failed.", exc_info=failure.exc_value
     )
-    for name in ("fsaf", "detectron2", "fvcore", "iopath", "py.warnings"):
+    for name in ("fsaf", "detectron2", "fvcore", "iopath", "libav", "py.warnings"):
         log = logging.getLogger(name)
         for handler in log.handlers:
             with suppress(OSError):
@@ -72,6 +72,8 @@ class Progress:
             pace = (now - self._started) / (self._done - self._first)
             left = tqdm.format_interval(pace * (self._total - self._done))
             state = f"{self._done}/{self._total}, {1 / pace:.3g} {self._unit}/s, {left} left"
+            if self._done > self._total:  # A live source has no end.
+                state = f"{self._done}, {1 / pace:.3g} {self._unit}/s"
             logger.info(f"{self._label} {state}  {note}".rstrip())
 
     def close(self) -> None:

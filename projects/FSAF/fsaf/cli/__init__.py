@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 from collections.abc import Sequence
 
 from .. import __version__
@@ -59,7 +60,10 @@ def build_parser() -> argparse.ArgumentParser:
     predict = command("predict", "Detect objects in images and videos, and draw them.")
     predict.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     predict.add_argument(
-        "rest", nargs="+", metavar="SOURCE", help="an image, a video, a folder or a glob"
+        "rest",
+        nargs="+",
+        metavar="SOURCE",
+        help="an image, a video, a folder, a glob, a camera's number or a stream's URL",
     )
     predict.add_argument(
         "--threshold",
@@ -70,7 +74,13 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--tile", type=_count, metavar="PIXELS", help="cut larger images into tiles of this side"
     )
-    predict.add_argument("--no-draw", action="store_true", help="write predictions.json alone")
+    predict.add_argument(
+        "--format",
+        choices=["coco", "yolo", "voc", "labelme", "label-studio", "csv"],
+        help="also write the detections as a dataset, in labels/",
+    )
+    predict.add_argument("--classes", metavar="NAME,NAME", help="report only these classes")
+    predict.add_argument("--no-draw", action="store_true", help="write no drawings")
     predict.add_argument(
         "--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a setting"
     )
@@ -119,6 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := [word for word in stragglers if word.startswith("--")]:
         parser.error(f"unknown option {unknown[0]}; see fsaf {args.command} --help")
     args.rest = [*args.rest, *stragglers]
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report to its maker.
     with reporting_mistakes():
         require_detectron2()
         start_logging()

@@ -17,7 +17,7 @@ from ..modeling.decoding import suppress
 class AugmentedModel(nn.Module):
     """Runs a model on each size and flip of an image, and merges its detections by NMS."""
 
-    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+    def __init__(self, cfg: CfgNode, model: nn.Module, unlimited_above: float = 1.0) -> None:
         super().__init__()
         sizes = (lambda sizes: len(sizes) > 0 and min(sizes) > 0, "a list of sizes")
         check_settings(cfg, {"TEST.AUG.MIN_SIZES": sizes, "TEST.AUG.MAX_SIZE": POSITIVE})
@@ -26,7 +26,7 @@ class AugmentedModel(nn.Module):
         self.resizes = [Resize(size, cfg.TEST.AUG.MAX_SIZE) for size in cfg.TEST.AUG.MIN_SIZES]
         self.flip = cfg.TEST.AUG.FLIP
         self.nms_threshold = cfg.MODEL.RETINANET.NMS_THRESH_TEST
-        self.limit = cfg.TEST.DETECTIONS_PER_IMAGE
+        self.limit, self.unlimited_above = cfg.TEST.DETECTIONS_PER_IMAGE, unlimited_above
 
     def forward(self, batched_inputs: Inputs) -> list[dict[str, Instances]]:
         return [{"instances": self._detect(entry)} for entry in batched_inputs]
@@ -47,4 +47,4 @@ class AugmentedModel(nn.Module):
         merged = Instances.cat(found)
         merged = merged[merged.scores.argsort(descending=True, stable=True)]
         fields = merged.pred_boxes.tensor, merged.scores, merged.pred_classes
-        return merged[suppress(*fields, self.nms_threshold, self.limit)]
+        return merged[suppress(*fields, self.nms_threshold, self.limit, self.unlimited_above)]

@@ -22,17 +22,25 @@ class BatchedModel(nn.Module):
         self.training = model.training  # Detectron2's evaluation restores this mode afterwards.
 
     def forward(self, batched_inputs: Inputs) -> list[dict[str, Any]]:
-        sizes = [entry["image"].shape[-2:] for entry in batched_inputs]
-        multiple = max(1, self.model.backbone.size_divisibility)
         outputs: dict[int, dict[str, Any]] = {}
         with explaining_lack_of_memory(LESS_MEMORY):
-            for batch in equal_batches(sizes, multiple, self.model.device.type):
+            for batch in batches_for(self.model, batched_inputs):
                 found = self.model([batched_inputs[index] for index in batch])
                 outputs.update(zip(batch, found, strict=True))
-        return [outputs[index] for index in range(len(sizes))]
+        return [outputs[index] for index in range(len(batched_inputs))]
+
+
+def batches_for(model: Any, inputs: Inputs) -> list[list[int]]:
+    """Indices of the inputs that may share a batch. A model with no backbone gets one at a time."""
+    if not hasattr(model, "backbone"):
+        return [[index] for index in range(len(inputs))]
+    sizes = [entry["image"].shape[-2:] for entry in inputs]
+    return equal_batches(sizes, max(1, model.backbone.size_divisibility), model.device.type)
 
 
 def as_detector(cfg: CfgNode, model: nn.Module) -> nn.Module:
     """With multi-scale testing, if TEST.AUG.ENABLED is set. A user's own wrapper stays as it is."""
     batched = BatchedModel(model) if hasattr(model, "backbone") else model
-    return AugmentedModel(cfg, batched) if cfg.TEST.AUG.ENABLED else batched
+    if not cfg.TEST.AUG.ENABLED:
+        return batched
+    return AugmentedModel(cfg, batched, getattr(model, "unlimited_above", 1.0))

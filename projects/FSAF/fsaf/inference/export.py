@@ -107,7 +107,8 @@ def export_onnx(model: str | Path, file: Path, settings: Mapping[str, Any]) -> N
         "MODEL.FSAF.PRECISION": "float32",
         "MODEL.FSAF.COMPILE": "never",
     }
-    predictor = Predictor(model, settings={**settings, **plain})
+    predictor = Predictor(model, 0.05, settings={**settings, **plain})
+    predictor.model.unlimited_above = 1.0
     if not isinstance(predictor.model, FSAF) or predictor.cfg.TEST.AUG.ENABLED:
         raise UserError(
             f"Only FSAF at one scale can be exported, and {model} is FCOS or has TEST.AUG.ENABLED."
@@ -117,7 +118,7 @@ def export_onnx(model: str | Path, file: Path, settings: Mapping[str, Any]) -> N
     onnx.helper.set_model_props(graph, _metadata(predictor))
     # At the real threshold, images of noise might have no detections to compare.
     compared = _check(_with_threshold(graph, 0.0), predictor.model, predictor.cfg.INPUT.FORMAT)
-    write_bytes(file, _with_threshold(graph, predictor.threshold))
+    write_bytes(file, _with_threshold(graph, predictor.cfg.MODEL.RETINANET.SCORE_THRESH_TEST))
     logger.info(f"Wrote {file}. In onnxruntime it repeats {compared} of PyTorch's detections.")
 
 

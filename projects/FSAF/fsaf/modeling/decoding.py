@@ -9,6 +9,8 @@ from torchvision.ops import batched_nms
 
 from .structures import Candidates, level_number
 
+MOST_PER_LEVEL = 2**17  # Candidates grow no further for a crowd, since NMS is quadratic.
+
 
 def best_pairs(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The (N, C) positions, classes and values of the `count` highest of (N, X, K) values."""
@@ -45,12 +47,21 @@ def merge(parts: Sequence[Candidates]) -> Candidates:
     return Candidates(rows_at(boxes, order), scores, *(x.gather(1, order) for x in labels))
 
 
+def may_hide_more(candidates: Candidates, per_level: int, score: float) -> bool:
+    """Whether a level may have had more boxes above this score than its `per_level` places."""
+    if score >= 1 or per_level >= MOST_PER_LEVEL:
+        return False
+    # Not quite all places, since boxes that lie outside the image have lost their scores.
+    return bool((candidates.scores > score).sum(1).max() >= 0.9 * per_level)
+
+
 def detections(
     candidates: Candidates,
     image_sizes: Sequence[tuple[int, int]],
     score_threshold: float = 0.05,
     nms_threshold: float = 0.5,
     limit: int = 100,
+    unlimited_above: float = 1.0,
 ) -> list[Instances]:
     """Each image's best boxes after one class-wise NMS, from merged candidates.
 
@@ -63,7 +74,9 @@ def detections(
         count = int((scores > score_threshold).sum())
         if scores[0].isnan():  # NaN sorts first
             raise FloatingPointError("The model's scores are NaN: its training has diverged.")
-        kept = suppress(boxes[:count], scores[:count], classes[:count], nms_threshold, limit)
+        kept = suppress(
+            boxes[:count], scores[:count], classes[:count], nms_threshold, limit, unlimited_above
+        )
         results.append(
             Instances(
                 size,
@@ -77,15 +90,26 @@ def detections(
     return results
 
 
-def suppress(boxes: Tensor, scores: Tensor, classes: Tensor, iou: float, limit: int) -> Tensor:
-    """Indices of the first `limit` boxes that survive class-wise NMS. Boxes come best first."""
+def suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor,
+    iou: float,
+    limit: int,
+    unlimited_above: float = 1.0,
+) -> Tensor:
+    """Indices of the first `limit` boxes that survive class-wise NMS. Boxes come best first.
+
+    The limit cuts none whose score is above `unlimited_above`.
+    """
     # torchvision keeps classes apart by shifting their boxes. That lets boxes with negative
     # coordinates suppress another class's, and in float32 it blurs the boxes of the later classes.
     boxes, scores = boxes.double() - (boxes.min() if len(boxes) else 0), scores.double()
     # NMS is quadratic, and a box's fate depends on better boxes alone: stop when enough survive.
-    count = 10 * limit
+    strong = int((scores > unlimited_above).sum()) if unlimited_above < 1 else 0
+    count = max(10 * limit, strong)
     while True:
         kept = batched_nms(boxes[:count], scores[:count], classes[:count], iou)
         if len(kept) >= limit or count >= len(boxes):
-            return kept[:limit]
+            return kept[: max(limit, int((kept < strong).sum()) if strong else 0)]
         count *= 4

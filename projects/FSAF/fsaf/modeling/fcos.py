@@ -15,12 +15,16 @@ from .guard import WeightsGuard
 from .settings import check_model_settings, level_shapes
 from .towers import tower_norm
 
+MOST_CANDIDATES = 20_000  # on each level, in a crowd
+
 
 @META_ARCH_REGISTRY.register()
 class FCOS(fcos.FCOS):
     """It reads the `MODEL.RETINANET` keys that apply, `MODEL.FSAF.CENTERNESS` and `PRECISION`."""
 
     test_score_thresh: float
+    max_detections_per_image: int
+    unlimited_above = 1.0
 
     @configurable
     def __init__(self, *, centerness: bool = True, precision: str = "auto", **kwargs: Any) -> None:
@@ -65,6 +69,13 @@ class FCOS(fcos.FCOS):
         # Without centre-ness the base class compares the score's root; see forward_inference.
         self.test_score_thresh = threshold if self.centerness else threshold**0.5
 
+    def keep_all_above(self, score: float) -> None:
+        """As FSAF's. The base class keeps all that pass the threshold, and the limit comes last."""
+        if self.unlimited_above == 1:
+            self._limit = self.max_detections_per_image
+        self.unlimited_above = score
+        self.test_topk_candidates = self.max_detections_per_image = MOST_CANDIDATES
+
     def forward(self, batched_inputs: Inputs) -> Any:
         if self.training:
             check_objects(batched_inputs, self.num_classes)
@@ -104,6 +115,9 @@ class FCOS(fcos.FCOS):
         if not self.centerness:  # The base class gave the root of the class score times 1.
             for instances in results:
                 instances.scores = instances.scores**2
+        if self.unlimited_above < 1:
+            strong = (int((x.scores > self.unlimited_above).sum()) for x in results)
+            results = [x[: max(self._limit, n)] for x, n in zip(results, strong, strict=True)]
         return results
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..runtime import GraphCache, autocast, speed_up_layers
 from .anchor_branch import AnchorBranch, AnchorPredictions, anchor_grids
 from .batch import Images, Inputs, pad_images, pad_objects
-from .decoding import clipped, detections, merge
+from .decoding import clipped, detections, may_hide_more, merge
 from .guard import WeightsGuard
 from .head import FSAFHead
 from .losses import FocalLoss
@@ -63,6 +63,7 @@ class FSAF(RetinaNet):
             )
         self.clip_before_nms = clip_before_nms
         self.precision = precision
+        self.unlimited_above = 1.0
         self.weights_guard = WeightsGuard(self)
         self.prediction_graphs = GraphCache(compiled=compile_prediction)
         speed_up_layers(self, precision)
@@ -77,25 +78,31 @@ class FSAF(RetinaNet):
             return self.compute_losses(*self.training_batch(batched_inputs))
         self.weights_guard.check()
         images = pad_images(batched_inputs, self.backbone.size_divisibility, self.device)
+        per_level = self.test_topk_candidates
         with torch.no_grad():
-            candidates = self.prediction_graphs(
-                self,
-                self.find_candidates,
-                images,
-                self.test_topk_candidates,
-                variant=self.precision,
-            )
+            while True:
+                candidates = self.prediction_graphs(
+                    self, self.find_candidates, images, per_level, variant=self.precision
+                )
+                if not may_hide_more(candidates, per_level, self.unlimited_above):
+                    break
+                per_level *= 16
         found = detections(
             candidates,
             [tuple(entry["image"].shape[-2:]) for entry in batched_inputs],
             self.test_score_thresh,
             self.test_nms_thresh,
             self.max_detections_per_image,
+            self.unlimited_above,
         )
         return [{"instances": _rescaled(*pair)} for pair in zip(found, batched_inputs, strict=True)]
 
     def set_score_threshold(self, threshold: float) -> None:
         self.test_score_thresh = threshold
+
+    def keep_all_above(self, score: float) -> None:
+        """Lift the limits on candidates and detections for those with a higher score."""
+        self.unlimited_above = score
 
     def training_batch(self, batched_inputs: Inputs) -> tuple[Images, Objects]:
         """The arguments of `compute_losses`."""

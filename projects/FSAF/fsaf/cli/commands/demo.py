@@ -3,11 +3,11 @@
 from argparse import Namespace
 
 from ... import training
+from ...api.predict import predict
 from ...config import as_settings, load_config
 from ...console import logger
 from ...data.scenes import write_scenes
 from ...errors import UserError
-from ...inference import Predictor, find_sources, predict_files
 from ..options import output_folder
 
 DEMO_SCENES = {"train": 2000, "val": 100}
@@ -29,8 +29,7 @@ def run(args: Namespace) -> None:
     )
     cfg.OUTPUT_DIR = str(folder)
     training.train(cfg)
-    unseen = find_sources([scenes / "val"], folder)[:DEMO_DRAWN]
-    predict_files(Predictor(folder, "display"), unseen, folder)
+    predict(folder, sorted((scenes / "val").iterdir())[:DEMO_DRAWN], folder)
     logger.info(
         "\nFor your own images, labelled in COCO, VOC, YOLO or labelme format:\n"
         "    fsaf train FOLDER --output runs/mine\n"
