@@ -56,6 +56,8 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.EXPLICIT_KEYS = []  # follow neither the batch nor a checkpoint
     cfg.INPUT.COLOR_JITTER = CfgNode({"BRIGHTNESS": 0.0, "CONTRAST": 0.0, "SATURATION": 0.0})
     cfg.INPUT.WINDOW = 0
+    cfg.INPUT.TILE = -1  # follows the window
+    cfg.INPUT.ENLARGE = True
     cfg.INPUT.SMALL_OBJECT_SIZE = 0
 
 

@@ -6,6 +6,8 @@ from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from torchvision.transforms.v2.functional import resize
 
+from .scale import correction
+
 FLIPS = ("horizontal", "vertical", "both", "none")
 CROPS = ("relative", "relative_range", "absolute", "absolute_range")
 SHARE_AROUND_OBJECTS = 0.7  # The other windows lie anywhere, so that all background is seen.
@@ -32,6 +34,25 @@ class Resize(T.ResizeShortestEdge):
         return _Resizing(plain.h, plain.w, max(1, plain.new_h), max(1, plain.new_w))
 
 
+class ResizeToScale(Resize):
+    """To one of the training or the test sizes, with the exceptions that `scale_in_test` makes."""
+
+    def __init__(self, keys: CfgNode, training: bool) -> None:
+        if training:
+            super().__init__(keys.MIN_SIZE_TRAIN, keys.MAX_SIZE_TRAIN, keys.MIN_SIZE_TRAIN_SAMPLING)
+        else:
+            super().__init__(keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST, "choice")
+        self._keys = keys
+
+    def get_transform(self, image: np.ndarray) -> T.Transform:
+        plain, factor = super().get_transform(image), correction(self._keys, *image.shape[:2])
+        if factor == 1 or not isinstance(plain, T.ResizeTransform):
+            return plain
+        # From the longer side, since the shorter may have been rounded to a few pixels.
+        scale = factor * max(plain.new_h, plain.new_w) / max(plain.h, plain.w)
+        return _Resizing(plain.h, plain.w, *(max(1, round(scale * x)) for x in image.shape[:2]))
+
+
 class Window(T.Augmentation):
     """A square cut from the resized image, most often around one of its objects.
 
@@ -53,6 +74,13 @@ class Window(T.Augmentation):
         return T.CropTransform(*corner.tolist(), *size.tolist())
 
 
+def tile_around(box: np.ndarray, image: np.ndarray, side: int) -> T.Transform:
+    whole = np.array(image.shape[1::-1])
+    size = np.minimum(whole, side)
+    corner = ((box[:2] + box[2:] - size) / 2).clip(0, whole - size).astype(int)
+    return T.CropTransform(*corner.tolist(), *size.tolist())
+
+
 def usual_pixels(keys: CfgNode, training: bool) -> float:
     """The area of the network's input for a 4:3 image, to estimate costs by."""
     if training and keys.WINDOW:
@@ -68,15 +96,16 @@ def spare_reduction(keys: CfgNode, height: int, width: int) -> int:
         return 1
     shorter, longer = sorted([height, width])
     spare = max(shorter / max(keys.MIN_SIZE_TRAIN), longer / keys.MAX_SIZE_TRAIN)
+    spare /= correction(keys, height, width)
     spare *= min(keys.CROP.SIZE) if keys.CROP.ENABLED else 1
     return max(factor for factor in (1, 2, 4, 8) if factor <= max(spare, 1))
 
 
 def build_augmentations(keys: CfgNode, training: bool) -> list[T.Augmentation]:
     if not training:
-        return [Resize(keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST, "choice")]
+        return [ResizeToScale(keys, training)]
     steps = [T.RandomCrop(keys.CROP.TYPE, keys.CROP.SIZE)] if keys.CROP.ENABLED else []
-    steps.append(Resize(keys.MIN_SIZE_TRAIN, keys.MAX_SIZE_TRAIN, keys.MIN_SIZE_TRAIN_SAMPLING))
+    steps.append(ResizeToScale(keys, training))
     if keys.WINDOW:
         steps.append(Window(keys.WINDOW))
     for direction in ("horizontal", "vertical"):

@@ -7,9 +7,10 @@ from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, BoxMode, Instances
 
-from .augmentation import LEAST_VISIBLE, build_augmentations, spare_reduction
+from .augmentation import LEAST_VISIBLE, build_augmentations, spare_reduction, tile_around
 from .catalog import Record
 from .images import read_image, to_model_input
+from .scale import needs_tiles, tile_side
 
 
 class Mapper:
@@ -44,7 +45,10 @@ class Mapper:
         return (resize.new_h, resize.new_w) if isinstance(resize, T.ResizeTransform) else size
 
     def with_objects(self, record: Record) -> Record:
-        """The input along with its "instances", which leave out crowds."""
+        """The input along with its "instances", which leave out crowds.
+
+        Outside training, of an image that needs tiles it gives the one around the first object.
+        """
         reduction = 1
         if self.training and "height" in record:
             reduction = spare_reduction(self._keys, record["height"], record["width"])
@@ -56,12 +60,17 @@ class Mapper:
             boxes /= reduction
         sample = T.AugInput(self._in_channel_order(bgr), boxes=boxes)
         self.augmentations(sample)
+        is_cut = self.training and self._keys.WINDOW > 0
+        if not self.training and needs_tiles(self._keys, *sample.image.shape[:2]):
+            first = sample.boxes[0] if objects else np.zeros(4)
+            sample.transform(tile_around(first, sample.image, tile_side(self._keys)))
+            is_cut = True
         size = sample.image.shape[:2]
         gt_boxes = Boxes(torch.from_numpy(sample.boxes))
         whole_areas = gt_boxes.area()
         gt_boxes.clip(size)
         kept = gt_boxes.nonempty(1e-5)
-        if self.training and self._keys.WINDOW:
+        if is_cut:
             kept &= gt_boxes.area() > LEAST_VISIBLE * whole_areas.clamp(max=size[0] * size[1])
         classes = torch.tensor([a["category_id"] for a in objects], dtype=torch.int64)
         instances = Instances(size, gt_boxes=gt_boxes, gt_classes=classes)[kept]

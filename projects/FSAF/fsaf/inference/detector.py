@@ -6,9 +6,11 @@ from detectron2.config import CfgNode
 from torch import nn
 
 from ..data.batching import equal_batches
+from ..data.scale import tile_side
 from ..modeling.batch import Inputs
 from ..runtime import explaining_lack_of_memory
 from .augmented import AugmentedModel
+from .tiled import TiledModel
 
 LESS_MEMORY = "Lower INPUT.MIN_SIZE_TEST and INPUT.MAX_SIZE_TEST, or set MODEL.DEVICE to cpu."
 
@@ -39,8 +41,12 @@ def batches_for(model: Any, inputs: Inputs) -> list[list[int]]:
 
 
 def as_detector(cfg: CfgNode, model: nn.Module) -> nn.Module:
-    """With multi-scale testing, if TEST.AUG.ENABLED is set. A user's own wrapper stays as it is."""
-    batched = BatchedModel(model) if hasattr(model, "backbone") else model
-    if not cfg.TEST.AUG.ENABLED:
-        return batched
-    return AugmentedModel(cfg, batched, getattr(model, "unlimited_above", 1.0))
+    """With tiles for images that need them, and multi-scale testing if TEST.AUG.ENABLED is set.
+
+    A user's own wrapper gets its batches as they come.
+    """
+    detector = BatchedModel(model) if hasattr(model, "backbone") else model
+    unlimited_above = getattr(model, "unlimited_above", 1.0)
+    if tile_side(cfg.INPUT):
+        detector = TiledModel(cfg, detector, unlimited_above)
+    return AugmentedModel(cfg, detector, unlimited_above) if cfg.TEST.AUG.ENABLED else detector
