@@ -28,7 +28,7 @@ import fsaf.data
 from fsaf.config import load_config
 from fsaf.console import start_logging
 from fsaf.data.dataset import paused_garbage_collection
-from fsaf.data.formats import read_any
+from fsaf.data.reading import read_any
 
 IMAGES, BOXES, SIDE = 118_000, 860_000, 64
 

@@ -119,7 +119,7 @@ def test_a_bad_file_is_named_with_the_cause(small, change, cause):
 
 def test_a_file_cut_short(small):
     small.write_text(small.read_text()[:50])
-    with pytest.raises(UserError, match=r"train\.json is not valid JSON"):
+    with pytest.raises(UserError, match=r"train\.json: .*it is not valid JSON"):
         read(small)
 
 

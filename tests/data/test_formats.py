@@ -30,7 +30,11 @@ def root(tmp_path):
 
 
 def label_files(root):
-    return [x for x in root.rglob("*") if x.suffix in (".json", ".xml", ".txt", ".yaml")]
+    return [
+        x
+        for x in root.rglob("*")
+        if x.suffix in (".json", ".xml", ".txt", ".yaml", ".csv", ".data", ".names")
+    ]
 
 
 def replace_in(file, old, new):
@@ -45,27 +49,36 @@ def kinds(root, severity):
 
 @st.composite
 def images(draw, least_boxes):
-    size = draw(st.tuples(st.integers(2, 70), st.integers(2, 70)))
-    ends = [
-        st.lists(st.integers(0, 4 * side), min_size=2, max_size=2, unique=True).map(sorted)
-        for side in size
-    ]
-    box = st.tuples(*ends).map(lambda xy: (xy[0][0] / 4, xy[1][0] / 4, xy[0][1] / 4, xy[1][1] / 4))
-    label = st.sampled_from(["cat", "Cat", "1", "1.0", "null", "off", "sea lion", "ёж", "魚"])
-    return size, draw(st.lists(st.tuples(label, box), min_size=least_boxes, max_size=4))
+    size = draw(st.tuples(st.integers(4, 70), st.integers(4, 70)))
+
+    def ends(side):  # in quarters of a pixel
+        start = draw(st.integers(0, 4 * side - 6))
+        return start / 4, draw(st.integers(start + 6, 4 * side)) / 4
+
+    label = st.sampled_from(["cat", "Cat", "1", "1.0", "null", "off", "a, b", "ёж", "魚"])
+    labels = draw(st.lists(label, min_size=least_boxes, max_size=3))
+    spans = [(x, ends(size[0]), ends(size[1])) for x in labels]
+    return size, [(x, (xs[0], ys[0], xs[1], ys[1])) for x, xs, ys in spans]
+
+
+split = st.tuples(images(1), st.lists(images(0), max_size=2))
 
 
 @each_layout
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(
-    st.lists(images(0), max_size=3),
-    images(1),
-    images(0),
-    st.text("aZ9 é木-", min_size=1, max_size=6),
+    st.fixed_dictionaries({"train": split}, optional={"val": split, "test": split}),
+    st.text("aZ9 é木-.%", max_size=6),
 )
-def test_a_dataset_reads_back_the_same(layout, more, labelled, held_out, word):
-    train = {f"{n}{word}_": image for n, image in enumerate([labelled, *more])}
-    data = {"train": train, "val": {"v": held_out}}
+def test_a_dataset_reads_back_the_same(layout, splits, word):
+    """Each split numbers its images from 0, where the layout has room for namesakes."""
+    data = {
+        name: {
+            f"{n}{word}_{name * (layout == 'classic voc')}": image
+            for n, image in enumerate([first, *more])
+        }
+        for name, (first, more) in splits.items()
+    }
     with tempfile.TemporaryDirectory() as folder:
         assert read_back(export(layout, data, Path(folder))) == data
 
@@ -75,11 +88,11 @@ def test_a_dataset_reads_back_the_same(layout, more, labelled, held_out, word):
     "save",
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r").encode("utf-16"),
         lambda text: ("\n" + text.replace("\n", " \t\n\n")).encode(),
         lambda text: unicodedata.normalize("NFD", text).encode(),
     ],
-    ids=["mark and crlf", "utf-16", "blank lines", "decomposed accents"],
+    ids=["mark and crlf", "utf-16 and cr", "blank lines", "decomposed accents"],
 )
 def test_files_saved_in_other_ways(layout, save, root):
     for file in label_files(export(layout, SAMPLE, root)):
@@ -111,16 +124,15 @@ def test_upper_case_suffixes_and_a_macs_litter(layout, root):
         ("roboflow yolo", "valid/images"),
         ("labelimg yolo", "val/classes.txt"),
         ("labelme", "val/c.json"),
+        ("labelme apart", "val/shapes"),
+        ("home-made coco", "boxes/pets_val.json"),
+        ("listed voc", "lists/val.txt"),
+        ("label studio", "val.json"),
+        ("tensorflow csv", "val_labels.csv"),
     ],
 )
 def test_one_splits_folder_or_file(layout, part, root):
     assert read_back(export(layout, SAMPLE, root) / part) == {"train": SAMPLE["val"]}
-
-
-@pytest.mark.parametrize("layout", ["labelimg voc", "labelme", "labelimg yolo"])
-def test_one_name_in_two_splits(layout, root):
-    data = {"train": {"a": SAMPLE["train"]["b.1"]}, "val": {"a": SAMPLE["val"]["c"]}}
-    assert read_back(export(layout, data, root)) == data
 
 
 def test_two_formats_in_one_folder_are_both_named(root):
@@ -130,7 +142,7 @@ def test_two_formats_in_one_folder_are_both_named(root):
 
 
 @each_layout
-def test_d9_all_missing_and_truncated_images_are_named(layout, root):
+def test_all_missing_and_truncated_images_are_named(layout, root):
     gone, cut = (
         next(export(layout, SAMPLE, root).rglob(f"{x}.jpg")) for x in ("b.1", "první kočka")
     )
@@ -144,7 +156,7 @@ def test_d9_all_missing_and_truncated_images_are_named(layout, root):
 
 @pytest.mark.parametrize("layout", ["roboflow coco", "labelimg voc", "labelme"])
 @pytest.mark.parametrize("size", [(64, 48), (48, 64)], ids=["as stored", "upright"])
-def test_d3_the_stated_size_tells_on_which_image_the_boxes_lie(layout, size, root):
+def test_the_stated_size_tells_on_which_image_the_boxes_lie(layout, size, root):
     data = {"train": {"a": (size, [("cat", (1, 2, *size))])}}
     exif = Image.Exif()
     exif[274] = 6
@@ -154,7 +166,7 @@ def test_d3_the_stated_size_tells_on_which_image_the_boxes_lie(layout, size, roo
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
-def test_d3_yolo_boxes_lie_on_the_upright_image(root, suffix):
+def test_yolo_boxes_lie_on_the_upright_image(root, suffix):
     data = {"train": {"a": ((48, 64), [("cat", (1, 2, 40, 60))])}}
     (export("labelimg yolo", data, root) / "train/a.jpg").unlink()
     exif = Image.Exif()
@@ -164,20 +176,10 @@ def test_d3_yolo_boxes_lie_on_the_upright_image(root, suffix):
     assert read_image(root / f"train/a.{suffix}", (64, 48)).shape == (64, 48, 3)
 
 
-@pytest.mark.parametrize("stated", [(0, 0), (500, 500)])
-def test_the_image_on_disk_outranks_a_stated_name_and_size(root, stated):
+def test_the_image_on_disk_outranks_a_stale_name_and_a_size_of_zero(root):
     export("labelimg voc", SAMPLE, root)
-    write(root / "val/c.xml", voc_xml("b.1", stated, SAMPLE["val"]["c"][1]))
+    write(root / "val/c.xml", voc_xml("b.1", (0, 0), SAMPLE["val"]["c"][1]))
     assert read_back(root) == SAMPLE
-
-
-def test_boxes_that_fit_only_the_stated_size_are_not_clipped_in_silence(root):
-    export("labelimg voc", SAMPLE, root)
-    write(root / "val/c.xml", voc_xml("c", (500, 500), [("007", (5, 5, 250, 450))]))
-    with pytest.raises(
-        UserError, match=r"c\.xml: its boxes were drawn on an image of another size"
-    ):
-        read_back(root)
 
 
 def test_an_image_that_labelimg_skipped_is_left_out_and_named(root):
@@ -257,7 +259,6 @@ def test_data_yaml_outranks_the_folders_names(root):
         ("names: {0: a, 1: b, 2: c, 4: d}", "numbered 0, 1, 2"),
         ("a: &a [x, x]\nnames: [*a, *a, *a, *a]", "plain text"),
         ("names: [a", "Mend"),
-        ("train: images", "have no class names"),
     ],
 )
 def test_a_bad_data_yaml(root, text, cause):
@@ -281,11 +282,17 @@ def test_xml_entities_are_refused(root, entity):
         read_back(root)
 
 
-@pytest.mark.parametrize("layout", ["labelimg voc", "labelme", "roboflow coco"])
+@pytest.mark.parametrize(
+    "layout", ["labelimg voc", "labelme", "roboflow coco", "label studio", "tensorflow csv"]
+)
 @pytest.mark.parametrize("length", [0, 8, 90])
 def test_a_labels_file_cut_short_is_named(layout, length, root):
-    file = next(x for x in label_files(export(layout, SAMPLE, root)) if x.parent.name != "train")
-    file.write_bytes(file.read_bytes()[:length])
+    file = next(
+        x
+        for x in label_files(export(layout, SAMPLE, root))
+        if "train" not in (x.parent.name, x.stem)
+    )
+    file.write_bytes(file.read_bytes()[: min(length, file.stat().st_size - 9)])
     with pytest.raises(UserError, match=file.name):
         read_back(root)
 
@@ -341,12 +348,12 @@ def test_each_image_is_scanned_once_until_it_changes(root, monkeypatch):
     monkeypatch.setattr(scan, "_look_at", lambda file: looked.append(file) or look_at(file))
     monkeypatch.setattr("fsaf.data.dataset._loaded", {})  # as in a new process
     assert (read_back(root), looked) == (SAMPLE, [])
-    save_image(root / "val/c.jpg", (60, 70))
-    assert (read_back(root)["val"]["c"][0], looked) == ((60, 70), [f"{root}/val/c.jpg"])
+    save_image(root / "val/c.jpg", (100, 100))
+    assert (read_back(root)["val"]["c"][0], looked) == ((100, 100), [f"{root}/val/c.jpg"])
 
 
 @pytest.mark.parametrize("part", ["", "images/val"])
-def test_d10_edited_and_added_labels_are_read_again(root, part):
+def test_edited_and_added_labels_are_read_again(root, part):
     path = export("ultralytics yolo", SAMPLE, root) / part
     save_image(root / "images/val/d.jpg", (10, 10))
     for row, boxes in (

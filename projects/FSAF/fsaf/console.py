@@ -23,7 +23,10 @@ MISTAKES = (UserError, FloatingPointError, OSError)
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage(), file=sys.stdout)
+        # A file's name need not be UTF-8, and a terminal may take only ASCII.
+        encoding = sys.stdout.encoding or "utf-8"
+        text = record.getMessage().encode(encoding, "backslashreplace").decode(encoding)
+        tqdm.write(text, file=sys.stdout)
         sys.stdout.flush()
 
 
@@ -32,7 +35,7 @@ def start_logging(file: Path | None = None, speak: bool = True) -> None:
     to_file: logging.Handler = logging.NullHandler()
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
-        to_file = logging.FileHandler(file, encoding="utf-8")
+        to_file = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
         to_file.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s"))
     logging.captureWarnings(True)
     # On a full disk, each line of the log and TensorBoard's thread would print a traceback.

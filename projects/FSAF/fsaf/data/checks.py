@@ -1,72 +1,69 @@
 """The checks, which run once on the records of any format. They repair what needs no guess."""
 
 import math
-from collections import defaultdict
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..errors import some_of
 from .records import SPLITS, Annotation, LabelledImage, Problem, Split
 from .scan import Facts
+from .sizes import settle_sizes
 
 MAX_BOXES_PER_IMAGE = 100_000
 ROUNDING = 0.5  # pixels by which a box may cross the edge without a word
+LARGEST_SHARE = 1.5  # that a box's far edge has, if it is a share counted from the box's centre
+RARE = 10  # A class is rare with fewer boxes than this, if another has this many times more.
 
 
-def check(splits: dict[str, Split], facts: dict[str, Facts]) -> None:
+def check(splits: dict[str, Split], facts: dict[str, Facts], path: Path) -> None:
     """Settle each image's size, id and boxes, in place, and add to each split's problems."""
     for split in splits.values():
         for place, image in enumerate(split.images, 1):
             image.id = place if image.id is None else image.id
-            _check_image(image, facts[image.file], split.problems)
-        _check_pairing(split)
+        whole = [x for x in split.images if _is_whole(x, facts[x.file], split.problems)]
+        for image in settle_sizes(whole, facts, split.problems):
+            _check_boxes(image, split.problems)
+        _check_repeats(split)
     _find_shared_images(splits)
+    _check_classes(splits, str(path))
 
 
-def _check_image(image: LabelledImage, facts: Facts, problems: list[Problem]) -> None:
+def _is_whole(image: LabelledImage, facts: Facts, problems: list[Problem]) -> bool:
     if facts.error:
         listed = f"named in {image.labels_file}" if image.labels_file != image.file else ""
         problems.append(Problem("error", facts.error, image.file, listed))
-        return
-    if len(image.annotations) > MAX_BOXES_PER_IMAGE:
+    elif len(image.annotations) > MAX_BOXES_PER_IMAGE:
         kind = f"has over {MAX_BOXES_PER_IMAGE:,} boxes, the limit. Cut it into tiles"
         problems.append(Problem("error", kind, image.file))
-        return
-    image.digest, image.fingerprint = facts.digest, facts.fingerprint
-    _settle_size(image, facts, problems)
-    width, height = float(image.width), float(image.height)  # Like compares quicker with like.
-    kept = []
-    for annotation in image.annotations:
-        x0, y0, x1, y1 = annotation.box
-        if image.fractional:
-            annotation = replace(annotation, box=(x0 * width, y0 * height, x1 * width, y1 * height))
-            x0, y0, x1, y1 = annotation.box
-        if 0.0 <= x0 < x1 <= width and 0.0 <= y0 < y1 <= height:
-            kept.append(annotation)
-        elif repaired := _repair(annotation, image, problems):
-            kept.append(repaired)
-    image.annotations, image.fractional = kept, False
-
-
-def _settle_size(image: LabelledImage, facts: Facts, problems: list[Problem]) -> None:
-    stated, stored = (image.width, image.height), (facts.width, facts.height)
-    upright = stored[::-1] if facts.turned else stored
-    if stated in (stored, upright):  # The stated size tells on which of the two the boxes lie.
-        return
-    image.width, image.height = upright
-    if min(stated) <= 0:
-        return
-    sizes = f"{image.file} is {upright[0]}×{upright[1]}, not {stated[0]}×{stated[1]}"
-
-    def fit(size: tuple[int, ...]) -> bool:
-        boxes = (annotation.box for annotation in image.annotations)
-        return not any(x1 > size[0] + 1 or y1 > size[1] + 1 for _, _, x1, y1 in boxes)
-
-    if fit(stated) and not fit(upright):
-        kind = "its boxes were drawn on an image of another size. Use that one, or scale them"
-        problems.append(Problem("error", kind, image.labels_file, sizes))
     else:
-        kind = "took the image's own size in place of the stated one"
-        problems.append(Problem("repaired", kind, image.labels_file, sizes))
+        image.digest, image.fingerprint = facts.digest, facts.fingerprint
+    return bool(image.digest)
+
+
+def _check_boxes(image: LabelledImage, problems: list[Problem]) -> None:
+    annotations = image.annotations
+    if annotations and annotations[0].box[2] <= LARGEST_SHARE and _are_shares(annotations):
+        kind = "its boxes look like shares of the image, from 0 to 1. Write them in pixels"
+        problems.append(Problem("error", kind, image.labels_file, image.file))
+    width, height = float(image.width), float(image.height)  # Like compares quicker with like.
+    for annotation in annotations:
+        x0, y0, x1, y1 = annotation.box
+        if not (0.0 <= x0 < x1 <= width and 0.0 <= y0 < y1 <= height):
+            repaired = (_repair(x, image, problems) for x in annotations)
+            image.annotations = [x for x in repaired if x]
+            return
+
+
+def _are_shares(annotations: list[Annotation]) -> bool:
+    sides = [(x1 - x0, y1 - y0) for x0, y0, x1, y1 in (a.box for a in annotations)]
+    tiny = any(0 < width < 1 and 0 < height < 1 for width, height in sides)
+    return tiny and all(max(a.box) <= LARGEST_SHARE for a in annotations)
 
 
 def _repair(
@@ -87,28 +84,23 @@ def _repair(
     return replace(annotation, box=(x0, y0, x1, y1), area=None) if usable else None
 
 
-def _check_pairing(split: Split) -> None:
-    """One image with two sets of labels, or the reverse, has two readings."""
-    by_image, by_labels = defaultdict(list), defaultdict(list)
+def _check_repeats(split: Split) -> None:
+    """One image with two sets of labels has two readings."""
+    if len({image.file for image in split.images}) == len(split.images):
+        return
+    by_image = defaultdict(list)
     for image in split.images:
         by_image[image.file].append(image)
-        if image.labels_file.endswith(".txt"):
-            by_labels[image.labels_file].append(image.file)
     for file, entries in by_image.items():
-        if (
-            len(entries) > 1
-            and len({tuple((a.label, a.box) for a in x.annotations) for x in entries}) > 1
-        ):
+        if len({tuple((a.label, a.box) for a in x.annotations) for x in entries}) > 1:
             places = " and ".join(dict.fromkeys(entry.labels_file for entry in entries))
             kind = "is labelled twice, in different ways. Keep one"
             split.problems.append(Problem("error", kind, file, f"in {places}"))
-    for file, images in by_labels.items():
-        if len(set(images)) > 1:
-            kind = "could belong to two images. Rename one"
-            split.problems.append(Problem("error", kind, file, " and ".join(images)))
 
 
 def _find_shared_images(splits: dict[str, Split]) -> None:
+    if len(splits) == 1:
+        return
     first: dict[str, tuple[str, str]] = {}
     for name in filter(splits.__contains__, SPLITS):
         for image in splits[name].images:
@@ -116,3 +108,44 @@ def _find_shared_images(splits: dict[str, Split]) -> None:
             if image.digest and earlier != name:
                 kind = f"is identical to an image of the {earlier} split, which flatters the AP"
                 splits[name].problems.append(Problem("note", kind, image.file, file))
+
+
+def _check_classes(splits: dict[str, Split], path: str) -> None:
+    """Whether there is something to learn, and to score, for each class."""
+    counts = {}
+    for name, split in splits.items():
+        annotations = chain.from_iterable(image.annotations for image in split.images)
+        counts[name] = Counter(map(attrgetter("label"), annotations))
+        if not counts[name] and not any(x.severity == "error" for x in split.problems):
+            where = f"its {name} split has" if len(splits) > 1 else "it has"
+            lack = "no boxes. Label its images" if split.images else "no images. Add some"
+            # A test split often comes without its labels, and training does not need it.
+            optional = name == "test" and len(splits) > 1 and bool(split.images)
+            kind = f"{where} {lack}, and export it again"
+            split.problems.append(Problem("note" if optional else "error", kind, path))
+    problems = next(iter(splits.values())).problems
+    if "train" not in splits:
+        kind = "has no train split, so it serves for evaluation alone"
+        problems.append(Problem("note", kind, path))
+    if not (trained := counts.get("train")):
+        return
+    classes = {name: 0 for split in splits.values() for name in split.category_ids}
+    scored = [x for x in classes if not trained[x] and any(own[x] for own in counts.values())]
+    if scored:
+        kind = "has classes that are scored but have no boxes to train on"
+        problems.append(Problem("note", kind, path, some_of(scored, 20)))
+    limit = min(RARE - 1, max(trained.values()) // RARE)
+    if rare := [
+        f"{x}: {trained[x]}" for x in classes if x not in scored and max(trained[x], 1) <= limit
+    ]:
+        kind = "has classes with too few boxes to learn from. Label more, or mend a misspelling"
+        problems.append(Problem("note", kind, path, some_of(rare, 20)))
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())].append(
+            name
+        )
+    for names in spellings.values():
+        if len(names) > 1:
+            kind = "has classes that are spelt nearly alike, and are kept apart"
+            problems.append(Problem("note", kind, path, " and ".join(names)))

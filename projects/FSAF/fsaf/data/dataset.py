@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import permutations
 from pathlib import Path
 
 import msgspec
@@ -16,13 +15,10 @@ import msgspec
 from ..console import logger
 from ..errors import UserError
 from .checks import check
-from .folder import Folder, swap_folder
-from .formats import read_any
-from .records import SPLITS, Problem, Split
+from .reading import read_any
+from .records import Problem, Split
 from .scan import Stamp, scan, stamp
 from .twins import twins_across
-
-LABEL_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".data")
 
 
 @dataclass
@@ -30,9 +26,8 @@ class Dataset:
     path: Path
     format: str
     splits: dict[str, Split]
-    stamps: dict[str, Stamp]  # of every file that went into it
-    listing: list[Path]
-    version: str  # changes with any of them
+    stamps: dict[str, Stamp]  # of every file and folder that went into it
+    version: str  # changes with any of those files
     _announced: set[str] = field(default_factory=set)
 
     @cached_property
@@ -53,8 +48,6 @@ class Dataset:
         if errors := [problem for problem in split.problems if problem.severity == "error"]:
             lines = "\n".join(f"  {error}" for error in errors)
             raise UserError(f"{self.path} cannot be used as it is:\n{lines}")
-        if not split.images:
-            raise UserError(f"{self.path} lists no images.")
         if name not in self._announced:
             self._announced.add(name)
             where = f"{self.path}, {name}" if len(self.splits) > 1 else self.path
@@ -82,38 +75,22 @@ def load_dataset(data: str | Path) -> Dataset:
         raise UserError(f"{data} does not exist. Give a dataset's folder or its annotation file.")
     # Not resolved: the images lie beside a linked annotation file, not beside its target.
     path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
-    listing = _listing(path)
     known = _loaded.get(path)
-    if known and known.listing == listing and all(stamp(k) == v for k, v in known.stamps.items()):
+    if known and all(stamp(file) == then for file, then in known.stamps.items()):
         return known
 
-    stamps = {str(file): stamp(file) for file in listing}
     with paused_garbage_collection():
-        format_name, splits = read_any(path)
+        format_name, splits, seen = read_any(path)
         images = [image for split in splits.values() for image in split.images]
         image_stamps = {image.file: stamp(image.file) for image in images}
-        check(splits, scan(image_stamps, path))
-    stamps |= image_stamps
-    version = hashlib.sha256(msgspec.json.encode(list(stamps.values()))).hexdigest()
-    ordered = {name: splits[name] for name in SPLITS if name in splits}
-    _loaded[path] = Dataset(path, format_name, ordered, stamps, listing, version)
+        stamps = {file: stamp(file) for file in sorted(seen)}
+        check(splits, scan(image_stamps, path), path)
+        # A folder's stamp changes with whatever is written into it, so it is no part of this.
+        files = {k: v for k, v in stamps.items() if not Path(k).is_dir()} | image_stamps
+        version = hashlib.sha256(os.fsencode("\0".join(files)))
+        version.update(msgspec.msgpack.encode(list(files.values())))
+    _loaded[path] = Dataset(path, format_name, splits, stamps | image_stamps, version.hexdigest())
     return _loaded[path]
-
-
-def _listing(path: Path) -> list[Path]:
-    """The label files, and their folders, whose stamps change when a file is added."""
-    if path.suffix.lower() == ".json" and path.is_file():
-        return [path]
-    root = path if path.is_dir() else path.parent
-    # Given one split, its labels or its images lie beside it, and its class names above.
-    roots = {root, *(swap_folder(root, *pair) for pair in permutations(["images", "labels"]))}
-    roots |= {
-        place.parent for place in (root, root.parent) if place.name in ("ImageSets", "Annotations")
-    }
-    listing = {file for place in root.parents[:2] for file in place.glob("*.y*ml")}
-    for folder in map(Folder, roots):
-        listing.update(folder.files(*LABEL_SUFFIXES), folder.image_folders())
-    return sorted(listing)
 
 
 @contextmanager

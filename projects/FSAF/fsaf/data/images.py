@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import cv2
 import numpy as np
@@ -28,6 +28,12 @@ MAX_PIXELS = 1_000_000_000
 MOST_SPARE_BYTES = 64  # that a camera leaves unused after a JPEG's pixels, padding aside
 _DAMAGED = "is not an image, or is damaged. Replace or remove it"
 _JPEG = ("JPEG", "MPO")
+# What libjpeg and simplejpeg say of whole images that are only unusual.
+_QUIRKS = re.compile(
+    "extraneous bytes|JFIF|Adobe|ICC|Invalid SOS parameters|Inconsistent progression|subsampling"
+    "|color ?(space|conversion)|precision|lossless",
+    re.IGNORECASE,
+)
 _REDUCED = {
     1: cv2.IMREAD_COLOR,
     2: cv2.IMREAD_REDUCED_COLOR_2,
@@ -62,7 +68,7 @@ def read_image(
     try:
         with PathManager.open(str(file), "rb") as stream:
             data = stream.read()
-        header = read_header(data)
+        header = read_header(io.BytesIO(data))
         width, height = header.width, header.height
         as_stored = header.turned and width != height and size == (height, width)
         reduction = reduction if header.opened.format in _JPEG else 1
@@ -86,13 +92,14 @@ def from_pillow(image: Image.Image) -> np.ndarray:
     return upright(pixels, image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
-def read_header(data: bytes) -> Header:
+def read_header(stream: IO[bytes]) -> Header:
     """What a file says of itself, with no pixel decoded."""
     with _damage_as_error(), _without_pillows_limit():
         try:
-            opened: Image.Image = Image.open(io.BytesIO(data))
+            opened: Image.Image = Image.open(stream)
         except UnidentifiedImageError:  # Registering the plugin would change the caller's Pillow.
-            opened = pillow_heif.HeifImageFile(io.BytesIO(data))
+            stream.seek(0)
+            opened = pillow_heif.HeifImageFile(stream)
         # A PNG would be decoded whole in search of a tag that its header lacks.
         tagged = opened.format != "PNG" or "exif" in opened.info
         orientation = opened.getexif().get(ExifTags.Base.Orientation, 1) if tagged else 1
@@ -145,7 +152,7 @@ def _shows_damage(warning: str, data: bytes) -> bool:
     if spare := re.search(r"(\d+) extraneous bytes before marker 0xd[0-79]", warning):
         end = data.rfind(b"\xff\xd9")
         return len(data[end - int(spare[1]) : end].strip(b"\0\xff")) > MOST_SPARE_BYTES
-    return bool(re.search("premature end of data|bad (Huffman|arithmetic)|instead of RST", warning))
+    return not _QUIRKS.search(warning)
 
 
 def _with_opencv(data: bytes, flags: int) -> np.ndarray:

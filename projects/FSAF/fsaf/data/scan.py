@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,11 @@ class Facts(msgspec.Struct, array_like=True, frozen=True, gc=False):
     digest: str = ""
     fingerprint: bytes = b""
     error: str = ""
+
+    def has_size(self, width: int, height: int) -> bool:
+        """As stored, or upright."""
+        stored = self.width, self.height
+        return (width, height) == stored or (self.turned and (height, width) == stored)
 
 
 _Cache = tuple[bytes, list[Stamp], list[Facts]]  # The paths are joined, and need not be UTF-8.
@@ -70,7 +76,7 @@ def scan(stamps: Mapping[str, Stamp], source: Path) -> dict[str, Facts]:
 def _look_at(file: str) -> Facts:
     try:
         data = Path(file).read_bytes()
-        header = read_header(data)
+        header = read_header(io.BytesIO(data))
         shorter = min(header.width, header.height)
         reduction = next((x for x in (8, 4, 2) if shorter >= 2 * SIDE * x), 1)
         looks = fingerprint(decode(data, header, reduction))

@@ -101,7 +101,8 @@ def _is_large(file: Path) -> bool:
     try:
         if file.stat().st_size > MOST_PIXELS_WAITING:
             return True
-        header = read_header(file.read_bytes())
+        with file.open("rb") as stream:
+            header = read_header(stream)
     except (UserError, OSError):  # Reading it will say why.
         return False
     return header.width * header.height > MOST_PIXELS_WAITING

@@ -1,9 +1,6 @@
 """COCO JSON, as COCO, Roboflow, CVAT and Label Studio write it."""
 
 import json
-import os
-from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +8,15 @@ import msgspec
 from msgspec.structs import astuple
 from pycocotools import mask
 
-from ...errors import UserError
-from ..folder import Folder, listed_path, plain, read_text
-from ..records import (
-    Annotation,
-    LabelledImage,
-    Problem,
-    Split,
-    bounds,
-    class_name,
-    flag,
-    number,
-    turned,
-)
+from ..folder import Folder
+from ..records import MALFORMED, Annotation, Box, LabelledImage, Problem, Split
+from ..shapes import bounds, turned
+from ..text import class_name, flag, listed_path, number, peek, read_text, side
+from .label_studio import is_label_studio
 from .labelme import is_labelme
 
-NAME = "COCO JSON"
+LEAST_SIGNS = 5  # boxes that leave the image, to show that a file's boxes are corners
+_NULL = msgspec.Raw(b"null")
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -39,105 +29,71 @@ class _Entry(msgspec.Struct, gc=False):
     difficult: Any = 0
     area: Any = None
     attributes: Any = None
-    segmentation: msgspec.Raw = msgspec.Raw(b"null")  # most of COCO's bytes, and seldom needed
+    segmentation: msgspec.Raw = _NULL  # most of COCO's bytes, and seldom needed
 
 
 class _Content(msgspec.Struct):
     images: list[dict[str, Any]]
-    annotations: list[_Entry]
     categories: list[dict[str, Any]]
+    annotations: list[_Entry] = []  # A test split's file may have none.
 
 
 def evidence(folder: Folder) -> list[Path]:
     files = [file for file in folder.files(".json") if not is_labelme(file)]
-    files = [file for file in files if _is_coco(file, folder)]
+    files = [file for file in files if _is_coco(file, folder) and not is_label_studio(file)]
     # COCO and CVAT keep captions and key points beside the boxes.
     return [file for file in files if file.name.startswith("instances_")] or files
 
 
 def _is_coco(file: Path, folder: Folder) -> bool:
-    text = read_text(file, 2**20)
-    if '"images"' in text or '"annotations"' in text:
+    text = peek(file, 2**20)
+    if '"annotations"' in text or ('"images"' in text and '"file_name"' in text):
         return True
     # A split's file that is damaged must not pass for one that is absent.
     cut_short = not text.rstrip().endswith(("}", "]"))
     return cut_short and bool(folder.split_of(file)) and not folder.has_image_for(file)
 
 
-def read(folder: Folder, files: list[Path]) -> dict[str, Split]:
-    named = {file: folder.split_of(file) for file in files}
-    chosen: dict[str, Path] = {}
-    for file, split in named.items():
-        if (first := chosen.setdefault(split or "train", file)) != file:
-            raise UserError(
-                f"{first} and {file} could both be the {split or 'train'} split. Move one away, "
-                "or give one file instead of the folder."
-            )
-    return {split: read_file(file) for split, file in chosen.items()}
-
-
 def _parse(file: Path) -> _Content:
-    text = read_text(file)
     try:
         try:
-            return msgspec.json.decode(text, type=_Content)
-        except msgspec.DecodeError:  # Python writes NaN, which is not JSON. It becomes null.
-            return msgspec.json.decode(msgspec.json.encode(json.loads(text)), type=_Content)
+            return msgspec.json.decode(file.read_bytes(), type=_Content)
+        except (msgspec.DecodeError, UnicodeError):
+            # Python's parser also takes UTF-16, NaN, and file names that are not UTF-8.
+            content = json.loads(read_text(file), object_hook=_with_raw_segmentation)
+            return msgspec.convert(content, _Content)
     except msgspec.ValidationError as error:
-        raise UserError(f"{file} is not COCO JSON ({error}). Export it again.") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{file} is not valid JSON ({error}). Export it again.") from error
+        raise ValueError(f"it is not COCO JSON: {error}") from error
 
 
-def read_file(file: Path) -> Split:
-    content = _parse(file)
-    split, source = Split(), str(file)
+def _with_raw_segmentation(entry: dict[str, Any]) -> dict[str, Any]:
+    if "segmentation" in entry:
+        entry["segmentation"] = msgspec.Raw(msgspec.json.encode(entry["segmentation"]))
+    return entry
 
-    def each(section: str, take: Callable[[Any, int], None]) -> None:
-        for place, entry in enumerate(getattr(content, section), 1):
-            try:  # not split.reading, which is too slow for a million entries
-                take(entry, place)
-            except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-                split.cannot_read(file, f'entry {place} of "{section}"', error)
 
+def read(file: Path, sheet: Split) -> None:
+    content, source = _parse(file), str(file)
     names: dict[int | str, str] = {}
+    for place, entry in enumerate(content.categories, 1):
+        with sheet.reading(file, f'entry {place} of "categories"'):
+            name = class_name(entry["name"])
+            if names.setdefault(_id(entry["id"]), name) != name:
+                raise ValueError("an earlier one has the same id")
     images: dict[int | str, LabelledImage] = {}
-
-    def add_category(entry: dict[str, Any], place: int) -> None:
-        name = class_name(entry["name"])
-        if names.setdefault(_id(entry["id"]), name) != name:
-            raise ValueError("an earlier one has the same id")
-
-    def add_image(entry: dict[str, Any], place: int) -> None:
-        width, height = int(number(entry.get("width") or 0)), int(number(entry.get("height") or 0))
-        image = LabelledImage(entry["file_name"].strip().replace("\\", "/"), source, width, height)
-        if images.setdefault(_id(entry["id"]), image) is not image:
-            raise ValueError("an earlier one has the same id")
-
-    def add_annotation(entry: _Entry, place: int) -> None:
-        image = images.get(entry.image_id) or images.get(_id(entry.image_id))
-        label = names.get(entry.category_id) or names.get(_id(entry.category_id))
-        if image is None or label is None:
-            key = "category_id" if image else "image_id"
-            raise ValueError(f"its {key}, {getattr(entry, key)!r}, is not listed")
-        crowd = flag(entry.iscrowd) if entry.iscrowd else False
-        difficult = flag(entry.difficult) if entry.difficult else False
-        area = entry.area if type(entry.area) is float else number(entry.area or 0)
-        box = _box(entry)
-        if isinstance(entry.attributes, dict) and "occluded" in entry.attributes:  # CVAT's
-            box = turned(box, number(entry.attributes.get("rotation") or 0))
-            if crowd:
-                crowd, why = False, "took a mask as one object, though CVAT marks each as a crowd"
-                split.problems.append(Problem("repaired", why, source, f"annotation {place}"))
-        image.annotations.append(Annotation(label, box, place, crowd, difficult, area))
-
-    each("categories", add_category)
-    each("images", add_image)
-    if not split.problems:  # or each of them would be reported again for its annotations
-        each("annotations", add_annotation)
-    split.images = list(images.values())
-    _locate(file, split.images)
-    for image, own_id in zip(split.images, _numbers(images), strict=True):
+    for place, entry in enumerate(content.images, 1):
+        try:  # not sheet.reading, which is too slow for so many entries
+            width, height = side(entry.get("width")), side(entry.get("height"))
+            image = LabelledImage(listed_path(entry["file_name"]), source, width, height)
+            if images.setdefault(_id(entry["id"]), image) is not image:
+                raise ValueError("an earlier one has the same id")
+        except MALFORMED as error:
+            sheet.cannot_read(file, f'entry {place} of "images"', error)
+    sheet.images = list(images.values())
+    if not sheet.problems:  # or each of them would be reported again for its annotations
+        _add_annotations(content.annotations, images, names, sheet, source)
+        _refuse_corners(sheet, source)
+    for image, own_id in zip(sheet.images, _numbers(images), strict=True):
         image.id = own_id
 
     # Roboflow lists the parent of all classes as one more category, with no boxes.
@@ -146,10 +102,58 @@ def read_file(file: Path) -> Split:
         str(x.get("supercategory")) for x in entries if x.get("supercategory") != x.get("name")
     }
     if parents & set(names.values()):
-        parents -= {a.label for image in split.images for a in image.annotations}
+        parents -= {a.label for image in sheet.images for a in image.annotations}
     numbered = sorted(zip(_numbers(names), names.values(), strict=True))
-    split.category_ids = {name: own_id for own_id, name in numbered if name not in parents}
-    return split
+    sheet.category_ids = {name: own_id for own_id, name in numbered if name not in parents}
+
+
+def _add_annotations(
+    entries: list[_Entry],
+    images: dict[int | str, LabelledImage],
+    names: dict[int | str, str],
+    sheet: Split,
+    source: str,
+) -> None:
+    for place, entry in enumerate(entries, 1):
+        try:  # Nearly all of a million entries are as COCO's own, and cannot afford a call each.
+            x, y, width, height = entry.bbox
+            if width and not (entry.iscrowd or entry.difficult or entry.attributes):
+                box = x + 0.0, y + 0.0, x + width, y + height
+                label, area = names[entry.category_id], (entry.area or 0) + 0.0
+                annotation = Annotation(label, box, place, False, False, area)
+                images[entry.image_id].annotations.append(annotation)
+                continue
+        except MALFORMED:
+            pass
+        with sheet.reading(source, f'entry {place} of "annotations"'):
+            image, name = images.get(_id(entry.image_id)), names.get(_id(entry.category_id))
+            if image is None or name is None:
+                key = "category_id" if image else "image_id"
+                raise ValueError(f"its {key}, {getattr(entry, key)!r}, is not listed")
+            most = 2 * max(image.width, image.height)
+            box, crowd = _box(entry, most), flag(entry.iscrowd)
+            if isinstance(entry.attributes, dict):  # CVAT's
+                box = turned(box, number(entry.attributes.get("rotation") or 0, 360))
+                if crowd and "occluded" in entry.attributes:
+                    crowd, why = False, "took a mask as one object, though CVAT marks it as a crowd"
+                    sheet.problems.append(Problem("repaired", why, source, f"annotation {place}"))
+            area = number(entry.area or 0, most * most / 4)
+            image.annotations.append(
+                Annotation(name, box, place, crowd, flag(entry.difficult), area)
+            )
+
+
+def _refuse_corners(sheet: Split, source: str) -> None:
+    """A converter may write x1 and y1 in place of a box's width and height."""
+    outside = 0
+    for image in sheet.images:
+        for x0, y0, x1, y1 in (annotation.box for annotation in image.annotations):
+            if not (x0 < x1 - x0 <= image.width + 1 and y0 < y1 - y0 <= image.height + 1):
+                return
+            outside += x1 > image.width + 1 or y1 > image.height + 1
+    if outside >= LEAST_SIGNS:
+        kind = "its boxes look like two corners. Write each as [x, y, width, height]"
+        sheet.problems.append(Problem("error", kind, source, f"{outside} leave their images"))
 
 
 def _id(value: Any) -> int | str:
@@ -166,61 +170,26 @@ def _numbers(table: dict[int | str, Any]) -> list[int]:
     return numbers if len(numbers) == len(table) else list(range(1, len(table) + 1))
 
 
-def _box(entry: _Entry) -> tuple[float, float, float, float]:
+def _box(entry: _Entry, most: int) -> Box:
     box = entry.bbox
     if not (box and any(box)) and (shape := msgspec.json.decode(entry.segmentation)):
         if isinstance(shape, list):
             polygons = shape if isinstance(shape[0], list) else [shape]
-            xs, ys = ([number(x) for p in polygons for x in p[axis::2]] for axis in (0, 1))
-            return bounds(xs, ys)
+            values = [number(value, most) for polygon in polygons for value in polygon]
+            return bounds(zip(values[0::2], values[1::2], strict=True))
         encoded = (
             shape if isinstance(shape["counts"], str) else mask.frPyObjects(shape, *shape["size"])
         )
         box = mask.toBbox(encoded).tolist()
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError(f"its bbox must be [x, y, width, height], not {box!r}")
-    try:
-        x, y, width, height = box
-        return x + 0.0, y + 0.0, x + width, y + height
-    except TypeError:  # text; or null, as which NaN is written
-        x, y, width, height = (number("nan" if value is None else value) for value in box)
-        return x, y, x + width, y + height
-
-
-def _locate(file: Path, images: list[LabelledImage]) -> None:
-    """Turn listed names into paths, in the usual place that holds most of a sample of them."""
-    split = file.stem.removeprefix("instances_")
-    places = (split, f"images/{split}", f"{split}/images", ".", "images", "data", "JPEGImages")
-    folders = [base / place for base in (file.parent, file.parent.parent) for place in places]
-    sample = images[:: len(images) // 100 + 1]
-    # Leading parts of a listed path may be those of another computer.
-    depth = max((image.file.count("/") for image in sample), default=0)
-    ways = [(str(x), skipped) for skipped in range(depth + 1) for x in folders if x.is_dir()]
-
-    @cache
-    def listing(folder: str) -> tuple[set[str], dict[str, str]]:
-        names = os.listdir(folder) if Path(folder).is_dir() else []  # noqa: PTH208
-        return set(names), {plain(name): name for name in names}
-
-    def find(listed: str, folder: str, skipped: int) -> str | None:
-        below, slash, name = listed.split("/", skipped)[-1].rpartition("/")
-        folder = os.path.join(folder, below or slash) if slash else folder  # noqa: PTH118
-        exact, alike = listing(folder)
-        found = name if name in exact else alike.get(plain(name))
-        return found and f"{folder}/{found}"
-
-    ways.sort(key=lambda way: -sum(bool(find(image.file, *way)) for image in sample))
-    home, fewest_skipped = ways[0]
-    for image in images:
-        # Some paths may be staler than others, but all lead to one folder.
-        for skipped in range(fewest_skipped, fewest_skipped + image.file.count("/") + 1):
-            if found := find(image.file, home, skipped):
-                break
-        image.file = os.path.normpath(found or Path(home, listed_path(image.file)))
+    # JavaScript writes NaN as null.
+    x, y, width, height = (number("nan" if value is None else value, most) for value in box)
+    return x, y, x + width, y + height
 
 
 def as_coco(images: list[LabelledImage], category_ids: dict[str, int]) -> dict[str, Any]:
-    """Checked images as COCO JSON that `read_file` reads back the same."""
+    """Checked images as COCO JSON that `read` reads back the same."""
     annotations: list[dict[str, Any]] = []
     for image in images:
         for label, (x0, y0, x1, y1), _, crowd, difficult, area in map(astuple, image.annotations):

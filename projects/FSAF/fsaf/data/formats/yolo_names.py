@@ -1,124 +1,118 @@
-"""What a YOLO dataset says beside its labels: the classes, and perhaps the splits."""
+"""The names of a YOLO dataset's classes."""
 
 import re
-from collections import defaultdict
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import yaml
+from typing import NamedTuple
 
 from ...errors import UserError
-from ..folder import SPLIT_WORDS, Folder, listed_path, one_meant, plain, read_lines, read_text
-from ..records import class_name
+from .. import settings
+from ..folder import Folder
+from ..statements import locate
+from ..text import class_name, read_text
+
+_SURE = re.compile(r"classes\.txt|.*\.names")
+# Other tools keep files of these names for other ends, so they count only where there is no other.
+_LIKELY = re.compile(r".*\.labels|(\w*_)?(class(es)?|labels?|names)(_?(names|list))?\.txt")
 
 
 class Names(NamedTuple):
-    file: Path
-    classes: list[str]
-    splits: dict[str, list[str]]  # folders, or files that list images
-    has_key_points: bool = False
-    path: str = ""  # to which those are relative
+    file: Path | None = None
+    lines: tuple[str, ...] = ()  # some of which may be blank
+    task: str = ""
+
+    def by_index(self, used: set[int]) -> dict[int, str]:
+        """A blank line may hold a class's place, or mean nothing. The indices `used` may tell."""
+        if not self.lines:
+            return {index: str(index) for index in sorted(used)}
+        in_place = {index: name for index, name in enumerate(self.lines) if name}
+        closed_up = dict(enumerate(in_place.values()))
+        spaced = len(in_place) > 2 and not (any(self.lines[0::2]) and any(self.lines[1::2]))
+        if all(in_place.get(index) == closed_up.get(index) for index in used):
+            return closed_up
+        if used <= in_place.keys() and not used <= closed_up.keys():
+            return in_place
+        if spaced or used == closed_up.keys():
+            return closed_up
+        raise UserError(
+            f"Line {self.lines.index('') + 1} of {self.file} is blank, so the classes after it "
+            "could have either of two numbers. Remove that line, or write a name on it."
+        )
 
 
 def names_classes(file: Path) -> bool:
-    if file.suffix.lower() in (".yaml", ".yml"):
-        return bool(re.search(r"""(^|[\s{])["']?names["']?\s*:""", read_text(file, 2**20)))
-    return file.name.lower() == "classes.txt" or file.suffix == ".names"
+    return bool(_SURE.fullmatch(file.name.lower()) or _LIKELY.fullmatch(file.name.lower()))
 
 
-def names_for(labels_folder: Path, root: Path, given: Path | None) -> Names:
-    """The classes that are named nearest to a folder of labels, up to two folders above `root`."""
-    if given and given.suffix.lower() in (".yaml", ".yml"):
-        return _read(given)
-    top = len(root.parts) - 2
-    places = [x for x in (labels_folder, *labels_folder.parents) if len(x.parts) >= top]
-    found: list[Names] = []
-    for place in places:
-        if not found or place.is_relative_to(root):
-            found += [_read(x) for x in sorted(place.iterdir()) if x.is_file() and names_classes(x)]
-    if not found:
-        raise UserError(
-            f"The YOLO labels in {labels_folder} have no class names. Put a classes.txt beside "
-            "them, with one name per line, or a data.yaml above them."
+class NamesFinder:
+    """Finds the classes that are named nearest to each folder of labels."""
+
+    def __init__(self, folder: Folder, given: Path | None) -> None:
+        self._folder = folder
+        self.names_for, self._named_in = cache(self._names_for), cache(self._look_in)
+        self._given = self._read(given) if given and _may_name(given) else Names()
+
+    def _names_for(self, labels: Path) -> Names:
+        given, root = self._given, self._folder.root
+        if given.lines and given.file and not names_classes(given.file):
+            own = [x for x in self._named_in(labels) if _rank(x) == 0]  # as labelImg numbered them
+            return _agreed([given, *own])
+        upwards = [labels, *labels.parents]
+        inside = [x for x in upwards if x.is_relative_to(root)] or upwards[:3]
+        above = [x for x in upwards[len(inside) :] if len(x.parts) >= len(root.parts) - 2]
+        anywhere = self._folder.files(*settings.SUFFIXES, ".names", ".labels", ".txt")
+        for found in (
+            lambda: [names for place in inside for names in self._named_in(place)],
+            lambda: [self._read(file) for file in anywhere if _may_name(file)],
+            lambda: next(filter(None, map(self._named_in, above[:2])), []),
+        ):
+            if named := [names for names in found() if names.lines]:
+                rank = min(map(_rank, named))
+                names = _agreed([x for x in named if _rank(x) == rank])
+                return names._replace(task=given.task or names.task)
+        return given
+
+    def _look_in(self, place: Path) -> list[Names]:
+        files = [x for x in sorted(place.iterdir()) if _may_name(x) and x.name[0] != "."]
+        self._folder.seen.update(map(str, (place, *files)))
+        return [names for names in map(self._read, files) if names.lines]
+
+    def _read(self, file: Path) -> Names:
+        if file.suffix.lower() not in settings.SUFFIXES:
+            return Names(file, _lines(file))
+        stated = settings.read_settings(file)
+        named = stated.names_file and locate(stated.names_file, file.parents[:2], self._folder)
+        if named:
+            self._folder.seen.add(str(named))
+        return Names(file, _lines(named) if named else stated.classes, stated.task)
+
+
+def _may_name(file: Path) -> bool:
+    return (names_classes(file) or file.suffix.lower() in settings.SUFFIXES) and (
+        file.is_file() and (names_classes(file) or settings.is_settings(file))
+    )
+
+
+def _rank(names: Names) -> int:
+    return int(
+        bool(
+            names.file
+            and not _SURE.fullmatch(names.file.name.lower())
+            and names_classes(names.file)
         )
-    if other := next((x for x in found if x.classes != found[0].classes), None):
+    )
+
+
+def _agreed(found: list[Names]) -> Names:
+    first = [name for name in found[0].lines if name]
+    if other := next((x for x in found if [name for name in x.lines if name] != first), None):
         raise UserError(f"{found[0].file} and {other.file} name different classes. Remove one.")
-    return max(found, key=lambda names: len(names.splits))
+    return max(found, key=lambda names: (bool(names.task), all(names.lines)))
 
 
-def _read(file: Path) -> Names:
-    if file.suffix.lower() not in (".yaml", ".yml"):
-        return Names(file, [class_name(line) for line in read_lines(file)], _darknet_splits(file))
-    try:
-        # This loader builds only text, lists and maps: it runs nothing, and "no" stays "no".
-        text = read_text(file).replace("\t", "  ").replace("\N{NO-BREAK SPACE}", " ")
-        content = yaml.load(text, yaml.BaseLoader)
-        names = content["names"]
-        if isinstance(names, dict):
-            by_index = {float(index): name for index, name in names.items()}
-            if sorted(by_index) != list(range(len(names))):
-                raise ValueError("its names must be numbered 0, 1, 2 and so on")
-            names = [by_index[index] for index in sorted(by_index)]
-        if not isinstance(names, list):
-            raise ValueError("its names must be a list or a map")
-        if float(content.get("nc") or len(names)) != len(names):
-            raise ValueError(f"nc is {content['nc']}, but it has {len(names)} names")
-        splits = {SPLIT_WORDS[k]: _texts(v) for k, v in content.items() if k in SPLIT_WORDS and v}
-        classes, path = [*map(class_name, _texts(names))], _texts(content.get("path", ""))[0]
-        return Names(file, classes, splits, "kpt_shape" in content, path)
-    except (yaml.YAMLError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise UserError(f"Mend {file}: {' '.join(str(error).split())}") from error
-
-
-def _darknet_splits(names: Path) -> dict[str, list[str]]:
-    """The lists of images in obj.data, beside obj.names."""
-    file = names.with_suffix(".data")
-    settings = [line.partition("=") for line in read_lines(file)] if file.is_file() else []
-    return {SPLIT_WORDS[k.strip()]: [v] for k, _, v in settings if k.strip() in SPLIT_WORDS}
-
-
-def _texts(value: Any) -> list[str]:
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str) for item in values):
-        raise ValueError("names and paths must be plain text")
-    return values
-
-
-def images_by_split(folder: Folder, images: list[Path], names: Names) -> dict[str, list[Path]]:
-    """As data.yaml has them, where its paths lead somewhere; else as the folders' names do."""
-    stated = {}
-    if names.file.is_relative_to(folder.root):  # Otherwise the folder is one split.
-        base = _find(names.path, names.file.parent) or names.file.parent
-        for split, entries in names.splits.items():
-            places = (_find(x, base) or _find(x, names.file.parent) for x in entries)
-            if members := [x for place in places if place for x in _members(place, folder, base)]:
-                stated[split] = members
-    taken = {image for members in stated.values() for image in members}
-    rest = [
-        x for x in images if x not in taken and (folder.split_of(x.parent) or "train") not in stated
-    ]
-    splits = stated | folder.by_split(rest)
-    if splits.get("val") == splits.get("train"):  # the usual way to say that there is none
-        splits.pop("val", None)
-    return splits
-
-
-def _find(entry: str, base: Path) -> Path | None:
-    """The longest tail of a path, which may be another computer's, that exists below `base`."""
-    parts = [part for part in listed_path(entry).parts if part not in ("/", "..")]
-    tails = (base.joinpath(*parts[start:]) for start in range(len(parts)))
-    return next((tail for tail in tails if tail.exists()), None)
-
-
-def _members(place: Path, folder: Folder, base: Path) -> list[Path]:
-    if place.is_dir():
-        return [image for image in folder.images if image.is_relative_to(place)]
-    by_name = defaultdict(list)
-    for image in folder.images:
-        by_name[plain(image.name)].append(image)
-
-    def by_its_name(line: str) -> Path:
-        namesakes = by_name[plain(listed_path(line).name)]
-        return one_meant(listed_path(line), namesakes, place) if namesakes else base / line
-
-    return [_find(line, base) or by_its_name(line) for line in read_lines(place)]
+def _lines(file: Path) -> tuple[str, ...]:
+    lines = [line.strip(" \t\0\x1a") for line in read_text(file).rstrip().splitlines()]
+    numbered = [re.fullmatch(rf"{n}(\s*[:,=]\s*|\s+)(\D.*)", x) for n, x in enumerate(lines)]
+    if all(numbered):
+        lines = [found[2] for found in numbered if found]
+    return tuple(class_name(line) if line.strip() else "" for line in lines)
