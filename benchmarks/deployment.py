@@ -6,6 +6,7 @@ The mosaic is the split's images side by side, unscaled, in rows at least 6,000 
 """
 
 import argparse
+import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +18,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 import fsaf
-from fsaf.console import start_logging
-from fsaf.data import read_image, registered_name
+from fsaf.data import read_image, source_of
 from fsaf.data.augmentation import Resize
 from fsaf.evaluation.metrics import coco_figures, curves, match
 from fsaf.evaluation.tables import Detections, Truth, read_truth
@@ -74,9 +74,9 @@ def main() -> None:
     parser.add_argument("--tile", type=int, required=True, help="the images' usual shorter side")
     parser.add_argument("--mosaic", metavar="FILE", help="also save the mosaic")
     args = parser.parse_args()
-    start_logging(speak=False)
+    logging.disable(logging.WARNING)
     plain = fsaf.Predictor(args.model, settings=FLOAT32)
-    truth = read_truth(registered_name(args.data, "val", plain.class_names))
+    truth = read_truth(source_of(plain.cfg, args.data, "val").name)
     images = [read_image(record["file_name"]) for record in truth.records]
 
     def row(name: str, value: float) -> None:

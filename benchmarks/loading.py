@@ -9,6 +9,7 @@ runs in a process of its own.
 import argparse
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import resource
@@ -26,7 +27,6 @@ from detectron2.data.datasets import load_coco_json
 
 import fsaf.data
 from fsaf.config import load_config
-from fsaf.console import start_logging
 from fsaf.data.dataset import paused_garbage_collection
 from fsaf.data.reading import read_any
 
@@ -76,7 +76,7 @@ def parse_with_fsaf(folder: Path) -> None:
 
 def measure(read: Callable[[Path], Any], folder: Path) -> tuple[float, float]:
     """Seconds, and the rise of the peak memory in MB."""
-    start_logging(speak=False)
+    logging.disable(logging.WARNING)
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     records = read(folder)
     seconds = time.perf_counter() - start
@@ -87,7 +87,7 @@ def measure(read: Callable[[Path], Any], folder: Path) -> tuple[float, float]:
 
 def worker_memory(folder: Path) -> float:
     """The MB that a loader's worker has to itself after 4,000 images, on Linux."""
-    start_logging(speak=False)
+    logging.disable(logging.WARNING)
     settings = [
         "DATASETS.TRAIN",
         str(folder / "train.json"),

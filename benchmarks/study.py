@@ -6,6 +6,7 @@ Give the same command again to go on. Studies share the runs that they have in c
 """
 
 import argparse
+import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +18,7 @@ from studied.runs import Runs
 
 from fsaf import UserError
 from fsaf.config import as_settings, default_device
-from fsaf.console import reporting_mistakes, start_logging
+from fsaf.console import reporting_mistakes
 from fsaf.data import load_dataset
 
 
@@ -35,7 +36,7 @@ def main() -> None:
     parser.add_argument("--output", metavar="DIR", help="default: under runs/studies/")
     parser.add_argument("--write", action="store_true", help="replace the table in the docs")
     args = parser.parse_args()
-    start_logging(speak=False)
+    logging.disable(logging.WARNING)
 
     settings, data = RECIPES[args.recipe] | as_settings(args.set), Path(args.data).absolute()
     if args.data != "coco":

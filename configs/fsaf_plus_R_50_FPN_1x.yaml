@@ -18,7 +18,6 @@ MODEL:
     OFFSET_NORMALIZER: 1.0 # so that a bin is a stride wide
     BOX_BIAS: 2.5
 DATALOADER:
-  SAMPLER_TRAIN: ObjectSampler
   ASPECT_RATIO_GROUPING: False # windows are square
 INPUT:
   MIN_SIZE_TRAIN: [600, 688, 800, 904, 1040] # 0.75 to 1.3 times the test's
@@ -29,10 +28,12 @@ SOLVER:
   OPTIMIZER: muon_head
   BASE_LR: 0.002
   BACKBONE_LR_FACTOR: 0.025
-  WEIGHT_DECAY: 0.05
-  LR_SCHEDULER_NAME: WarmupFlatLinearLR
   WARMUP_ITERS: 200
   AVERAGE_WEIGHTS: True
   EPOCHS: -1 # follows the data, up to the 1x schedule's steps
   REFERENCE: {BASE_LR: 0.002, WARMUP_ITERS: 200}
   IMS_PER_PASS: 4
+FSAF_TRAINER: # in place of the keys of these names, on which Detectron2's own trainer falls back
+  SAMPLER_TRAIN: ObjectSampler
+  LR_SCHEDULER_NAME: WarmupFlatLinearLR
+  WEIGHT_DECAY: 0.05

@@ -3,10 +3,11 @@
 import torch
 import torch.distributed as dist
 
+from fsaf.runtime import wanted_route
 from fsaf.training.step import Step
 from helpers import lively, random_batch, tiny_model
 
-STEPS = 3  # On a GPU the first runs plainly, the second is recorded and the third replayed.
+STEPS = 3
 
 
 def batch_of(rank):
@@ -18,8 +19,12 @@ def batch_of(rank):
 def save_gradients(device, folder):
     model, rank = lively(tiny_model({"MODEL.DEVICE": device})), dist.get_rank()
     torch.backends.cudnn.allow_tf32 = False
-    step = Step(model, [], torch.optim.SGD(model.parameters(), lr=0), images_per_pass=2)
+    route = wanted_route(model.device, "never", graphs=True)
+    step = Step(
+        model, [], torch.optim.SGD(model.parameters(), lr=0), images_per_pass=2, route=route
+    )
     for _ in range(STEPS):
         step(batch := batch_of(rank))
+    assert not step.fast_path.dropped
     averaged = {name: parameter.grad for name, parameter in model.named_parameters()}
     torch.save((batch, averaged), folder / f"{rank}.pth")

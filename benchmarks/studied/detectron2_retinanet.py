@@ -14,7 +14,7 @@ from detectron2.utils.env import seed_all_rng
 
 import fsaf
 from fsaf.config import load_config
-from fsaf.data import registered_name
+from fsaf.data import source_of
 from fsaf.evaluation import write_results
 
 
@@ -36,8 +36,7 @@ class Trainer(DefaultTrainer):
 def main(folder: Path) -> None:
     cfg = load_config(folder / "config.yaml", ["MODEL.META_ARCHITECTURE", "RetinaNet"])
     for key, split in (("TRAIN", "train"), ("TEST", "val")):
-        names = cfg.MODEL.FSAF.CLASS_NAMES
-        cfg.DATASETS[key] = [registered_name(entry, split, names) for entry in cfg.DATASETS[key]]
+        cfg.DATASETS[key] = [source_of(cfg, entry, split).name for entry in cfg.DATASETS[key]]
     seed_all_rng(cfg.SEED)
     fsaf.add_fsaf_config(cfg)  # for hf://
     trainer = Trainer(cfg)

@@ -16,11 +16,11 @@ from huggingface_hub import hf_hub_download
 
 import fsaf
 from fsaf.checkpoint.reading import read_file
-from fsaf.config import as_overrides, load_config
+from fsaf.config import as_overrides, as_settings, load_config
 from fsaf.data import test_records, training_records
 from fsaf.evaluation import write_results
 from fsaf.files import write_json, write_text
-from fsaf.training.plan import plan_training
+from fsaf.planning import Purpose, Request, prepare_training
 
 from .plans import PLUS, Row
 
@@ -62,7 +62,8 @@ class Runs:
             self._call(row, folder, sys.executable, script, *options, *overrides)
             return
         with _CATALOGS:
-            cfg = plan_training(load_config(row.config, overrides), 1)
+            request = Request(load_config(row.config), as_settings(overrides))
+            cfg = prepare_training(request, None, Purpose.TRAIN).cfg
             write_text(folder / "config.yaml", cfg.dump())
         if row.peer == "detectron2":
             self._call(row, folder, sys.executable, HERE / "detectron2_retinanet.py", folder)

@@ -1,5 +1,6 @@
 """FSAF and Detectron2's RetinaNet, as configs whose checkpoints hold the same weights."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ import fsaf.modeling  # noqa: F401  (registers the META_ARCH)
 from fsaf.checkpoint import Checkpointer
 from fsaf.checkpoint.stored import write_checkpoint
 from fsaf.config import as_overrides, load_config
-from fsaf.console import start_logging
 from fsaf.data.mapper import Mapper
 
 from .common import Workload, raise_scores
@@ -24,7 +24,7 @@ def is_peer(contender: str) -> bool:
 
 
 def config(contender: str, workload: Workload) -> CfgNode:
-    start_logging(speak=False)
+    logging.disable(logging.WARNING)
     settings = {
         "MODEL.DEVICE": workload.device,
         "MODEL.WEIGHTS": workload.backbone,

@@ -11,7 +11,8 @@ from detectron2.utils.events import EventStorage
 from torch.utils.flop_counter import FlopCounterMode
 
 import fsaf
-from fsaf.runtime import GraphCache, network_dtype, reuse_freed_memory
+from fsaf.runtime import network_dtype, reuse_freed_memory, wanted_route
+from fsaf.runtime.capture import GraphCache
 from fsaf.training.step import Step
 
 from . import models
@@ -32,9 +33,13 @@ def step(contender: str, workload: Workload) -> list[float]:
         reuse_freed_memory()
     else:
         batch = [entry | {"image": entry["image"].pin_memory()} for entry in batch]
-    ours = Step(model, [], fsaf.Trainer.build_optimizer(cfg, model), cfg.SOLVER.MAX_GRAD_NORM)
-    if cfg.MODEL.FSAF.COMPILE == "always":
-        ours.compile()
+    keys, optimizer = cfg.MODEL.FSAF, fsaf.Trainer.build_optimizer(cfg, model)
+    dtype = network_dtype(model.device, keys.PRECISION)
+    route = wanted_route(model.device, keys.COMPILE, keys.CUDA_GRAPHS)
+    ours = Step(model, [], optimizer, cfg.SOLVER.MAX_GRAD_NORM, dtype=dtype, route=route)
+    ours(batch)
+    if ours.fast_path.dropped:  # A timing under the wrong name would be worse than none.
+        raise RuntimeError(f"The fast path failed its check: {ours.fast_path.dropped}")
     return workload.repeat(lambda: ours(batch))
 
 
@@ -42,12 +47,16 @@ def step(contender: str, workload: Workload) -> list[float]:
 def selection(contender: str, workload: Workload) -> list[float]:
     model = models.untrained(models.config(contender, workload))
     objects, predictions, _ = model.inspect_selection(models.inputs(workload))
-    graphs = GraphCache()
 
     def select(boxes: torch.Tensor) -> torch.Tensor:
         return model.fsaf_head.select_levels(predictions, objects._replace(boxes=boxes)).levels
 
-    return workload.repeat(lambda: graphs(model, select, objects.boxes))
+    if workload.device != "cuda":
+        return workload.repeat(lambda: select(objects.boxes))
+    graphs = GraphCache(select, model.device)
+    graphs(objects.boxes)
+    graphs.record(sightings=1)
+    return workload.repeat(lambda: graphs(objects.boxes))
 
 
 def step_at_peak(contender: str, workload: Workload) -> list[float]:

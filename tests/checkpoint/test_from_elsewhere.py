@@ -11,13 +11,16 @@ import torch
 from torch.nn.functional import conv2d, interpolate, relu
 
 import fsaf
+from fsaf.api.evaluate import run_evaluation
+from fsaf.checkpoint import find_checkpoint
 from fsaf.checkpoint.conventions import CAFFE
 from fsaf.checkpoint.fine_tuning import coco_class_names
 from fsaf.cli import main
 from fsaf.config import setting
 from fsaf.modeling.batch import pad_images
-from fsaf.training import evaluate
-from helpers import assert_same_detections, edit_json, lively, tiny_config, tiny_model, train
+from fsaf.planning import Request
+from fsaf.training import Cluster
+from helpers import assert_same_detections, edit_json, lively, load, tiny_config, tiny_model, train
 
 RETINANET = {"MODEL.META_ARCHITECTURE": "RetinaNet"}
 
@@ -76,8 +79,12 @@ def test_the_runs_checkpoint_evaluates_and_resumes_under_the_config_it_began_fro
     train(settings)
     file.unlink()
     assert train(settings, resume=True).cfg.INPUT.FORMAT == "BGR"
-    evaluate(tiny_config(settings | {"MODEL.WEIGHTS": str(folder), "OUTPUT_DIR": str(tmp_path)}))
-    assert (tmp_path / "results.json").read_text() == (folder / "results.json").read_text()
+    scored = run_evaluation(
+        Request(tiny_config(settings)), find_checkpoint(folder / "model_final.pth"), tmp_path, Cluster()
+    )
+    found = "inference/coco_instances_results.json"
+    assert (tmp_path / found).read_text() == (folder / found).read_text()
+    assert scored["bbox"]["AP"] == load(folder / "results.json")["bbox"]["AP"]
 
 
 def test_a_convention_that_was_typed_is_not_overruled(on_scenes, tmp_path):

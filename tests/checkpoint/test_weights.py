@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torchvision.transforms.functional import normalize
 
 from fsaf import UserError
-from fsaf.checkpoint import Checkpointer, read_checkpoint
+from fsaf.checkpoint import Checkpointer, open_checkpoint, read_checkpoint
 from fsaf.config import load_config, shipped_configs
 from helpers import tiny_config, tiny_model
 
@@ -114,7 +114,7 @@ def test_a_backbone_loads_from_a_local_file(hub, tmp_path, name):
     (tmp_path / "config.json").unlink()
     SAVERS[name](resnet.state_dict(), tmp_path / name)
     model, image = build_model(cfg).eval(), torch.randn(1, 3, 64, 64)
-    Checkpointer(model, cfg).load_to_fine_tune(str(tmp_path / name))
+    Checkpointer(model, cfg).load_to_fine_tune(open_checkpoint(str(tmp_path / name)))
     found = model.backbone.bottom_up(image)["res5"]
     torch.testing.assert_close(found, resnet.forward_features(image), rtol=1e-3, atol=1e-3)
     cfg.MODEL.PIXEL_STD = [1.0, 1.0, 1.0]

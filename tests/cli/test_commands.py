@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
@@ -37,11 +38,16 @@ def test_eval_repeats_the_runs_result_in_a_new_folder_each_time(run, scenes, tmp
     assert load(tmp_path / "runs/eval-2/results.json") != load(run / "results.json")
 
 
-def test_explain_draws_positive_and_ignored_cells(run, scenes, tmp_path):
+def test_explain_draws_ignored_cells_only_where_there_are_some(run, scenes, tmp_path):
     fsaf("explain", run, scenes, "--picture", "0002.png", "MODEL.FSAF.IGNORE_SCALE", 0.9)
     fsaf("explain", run, scenes, "--picture", "0002.png")
-    images = [Image.open(file) for file in tmp_path.glob("runs/*/0002-1-levels.png")]
-    assert len({image.tobytes() for image in images}) == 2
+    shares = []
+    for name in ("explain", "explain-2"):
+        red, green, blue = np.array(Image.open(f"runs/{name}/0002-1-levels.png"), int).T[:3]
+        positive = (green > red + 100) & (green > blue + 60)
+        ignored = (red > green + 40) & (green > blue + 80)
+        shares.append((positive.sum() > 200, ignored.sum() > 200))
+    assert shares == [(True, True), (True, False)]
 
 
 def test_eval_with_multi_scale_testing(run, scenes, tmp_path):
@@ -125,7 +131,7 @@ def test_train_by_epochs_and_resume_with_the_runs_own_config(scenes, tmp_path, c
         ("predict {run} {data}/val --set MODEL.DEVISE cpu", "Did you mean MODEL.DEVICE"),
         ("export {run} {run}/model_best.pth", "must end in .onnx"),
         ("convert {run}/model_best.pth new.pth", "not a checkpoint of MMDetection's FSAF"),
-        ("convert gone.pth {run}/model_best.pth", "must be a new file"),
+        ("convert gone.pth {run}/model_best.pth", "Refusing to overwrite"),
         ("explain {run} {data} --picture gone.png", "lists no image gone.png"),
         ("explain {run} {data} --object 99", "--object is 99"),
         ("demo --output {run}", "not empty"),
@@ -160,11 +166,7 @@ def test_eval_refuses_a_class_that_the_model_does_not_know(run, own_scenes):
 
 
 def test_train_net_trains_resumes_and_evaluates(on_scenes, tmp_path):
-    settings = as_list(
-        TINY
-        | on_scenes
-        | {"MODEL.RETINANET.NUM_CLASSES": 80, "MODEL.RETINANET.SCORE_THRESH_TEST": 0.0}
-    )
+    settings = as_list(TINY | on_scenes | {"MODEL.RETINANET.SCORE_THRESH_TEST": 0.0})
     first = train_net(*settings)
     assert (first.returncode, first.stderr) == (0, "")
     assert "after step 6" in train_net("--resume", *settings, "SOLVER.MAX_ITER", 8).stdout

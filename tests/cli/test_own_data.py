@@ -6,12 +6,12 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+from detectron2.data import MetadataCatalog
 
 from exports import SAMPLE, export, save_image, write
+from fsaf import Predictor, register_dataset
 from fsaf.cli import main
-from fsaf.config import load_config
-from fsaf.training.plan import plan_training
-from helpers import SHARED_DATA, as_list, edit_json, needs_shared_data
+from helpers import SHARED_DATA, edit_json, load, needs_shared_data
 
 QUICKLY = ["--config", "fsaf_demo", "--epochs", 1]
 
@@ -104,7 +104,7 @@ def test_a_difficult_object_trains_and_is_a_crowd_in_evaluation(tmp_path):
     assert json.loads((run / "results.json").read_text())["bbox"]["AP"] is None
 
 
-def test_d11_the_caps_rise_to_fit_a_crowded_image(run, own_scenes, tmp_path, capsys):
+def test_the_caps_rise_to_fit_a_crowded_image(run, own_scenes, tmp_path, capsys):
     boxes = [[6 * (n % 20), 8 * (n // 20), 5, 7] for n in range(300)]
     crowd = [{"image_id": 1, "category_id": 1, "bbox": box} for box in boxes]
     edit_json(
@@ -112,42 +112,12 @@ def test_d11_the_caps_rise_to_fit_a_crowded_image(run, own_scenes, tmp_path, cap
     )
     fsaf("eval", run, own_scenes, "MODEL.RETINANET.SCORE_THRESH_TEST", 0)
     fsaf("train", own_scenes, *QUICKLY, "--output", "crowded")
-    assert (
-        capsys.readouterr().out.count("300 objects, so TEST.DETECTIONS_PER_IMAGE rises to 500") == 2
-    )
+    assert capsys.readouterr().out.count("300 objects: TEST.DETECTIONS_PER_IMAGE 500") == 2
     assert (
         len(json.loads((tmp_path / "runs/eval/inference/coco_instances_results.json").read_text()))
         == 6 * 500
     )
     assert "DETECTIONS_PER_IMAGE: 500" in torch.load("crowded/model_final.pth")["config"]
-
-
-@pytest.mark.parametrize(
-    ("image", "small", "large", "overrides", "size", "window"),
-    [
-        (416, 14, 200, {}, 416, 256),
-        (416, 19, 200, {}, 312, 256),  # large objects need fewer pixels
-        (416, 200, 200, {}, 260, 256),
-        (416, 14, 384, {}, 416, 384),  # and must fit in a window
-        (416, 14, 384, {"INPUT.WINDOW": 256}, 416, 256),
-        (416, 4, 20, {}, 416, 256),  # no detail is to be had
-        (1664, 28, 100, {}, 832, 256),  # tiny objects need more
-        (3328, 8, 100, {}, 1664, 256),
-        (1664, 8, 680, {}, 624, 256),
-        (1664, 28, 100, {"INPUT.WINDOW": 0}, 416, 0),
-        (416, 200, 200, {"INPUT.MIN_SIZE_TEST": 416}, 416, 256),
-    ],
-)
-def test_the_small_config_scales_its_input_to_the_objects(
-    tmp_path, image, small, large, overrides, size, window
-):
-    boxes = [("cat", (0, 0, large, large))] * 20 + [("rare", (0, 0, small, small))]
-    data = export("labelme", {"train": {"a": ((image, image), boxes)}}, tmp_path / "data")
-    settings = {"DATASETS.TRAIN": [str(data)], "DATASETS.TEST": []} | overrides
-    cfg = plan_training(load_config("fsaf_plus_R_18_small", as_list(settings)), 1)
-    assert cfg.INPUT.MIN_SIZE_TEST == cfg.INPUT.MIN_SIZE_TRAIN[2] == size
-    assert window == cfg.INPUT.WINDOW
-    assert plan_training(cfg, 1) == cfg
 
 
 @pytest.mark.slow
@@ -157,4 +127,9 @@ def test_the_small_config_scales_its_input_to_the_objects(
 )
 def test_each_real_export_trains_with_no_option_but_the_epochs(name, tmp_path):
     fsaf("train", SHARED_DATA / "exports" / name, "--epochs", 2)
-    assert json.loads((tmp_path / "runs" / name / "results.json").read_text())["bbox"]["AP"] >= 0
+    run = tmp_path / "runs" / name
+    names = MetadataCatalog.get(register_dataset(SHARED_DATA / "exports" / name)["train"])
+    assert Predictor(run).class_names == names.thing_classes
+    assert {f"AP-{label}" for label in names.thing_classes} < load(run / "results.json")[
+        "bbox"
+    ].keys()

@@ -35,7 +35,7 @@ def test_the_mapper_equals_detectron2s(scenes, order, crop):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2)  # Its resizing is Pillow's.
 
 
-def test_m1_an_image_with_only_crowd_boxes_trains_as_background(own_scenes, on_scenes):
+def test_an_image_with_only_crowd_boxes_trains_as_background(own_scenes, on_scenes):
     file = own_scenes / "train.json"
     edit_json(file, file, lambda c: [a.update(iscrowd=a["image_id"] > 1) for a in c["annotations"]])
     loader = build_train_loader(tiny_config(on_scenes | {"DATASETS.TRAIN": (str(file),)}))

@@ -5,7 +5,7 @@ import torch
 from detectron2.data import DatasetCatalog
 from detectron2.structures import Boxes, Instances
 
-from fsaf.data import registered_name
+from fsaf.data.sources import Reader
 from fsaf.evaluation import Evaluator
 from helpers import edit_json
 
@@ -14,10 +14,10 @@ CLASSES = ["disc", "block", "wedge", "rod"]
 
 def score(file, folder, keep=lambda label: True, truth_from=None, cap=100):
     """AP when the ground truth of the kept classes is given back as detections."""
-    name = registered_name(str(file), "val", CLASSES)
+    name = Reader().source(str(file), "val", CLASSES).name
     evaluator = Evaluator(name, folder, cap)
     evaluator.reset()
-    for record in DatasetCatalog.get(registered_name(str(truth_from or file), "val", CLASSES)):
+    for record in DatasetCatalog.get(Reader().source(str(truth_from or file), "val", CLASSES).name):
         kept = [a for a in record["annotations"] if keep(CLASSES[a["category_id"]])]
         instances = Instances(
             (128, 128),

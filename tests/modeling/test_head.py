@@ -230,7 +230,7 @@ def test_gradients_equal_the_reference_by_finite_differences(output):
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("label", [0, 1])
-def test_m2_an_ignore_box_over_another_centre_leaves_both_their_positives(order, label):
+def test_an_ignore_box_over_another_centre_leaves_both_their_positives(order, label):
     large, small = (10, 10, 110, 110), (34, 34, 54, 54)
     case = Case([[(large, 0), (small, label)][::order]], selection="heuristic")
     case.check_against_reference()
@@ -243,7 +243,7 @@ def test_m2_an_ignore_box_over_another_centre_leaves_both_their_positives(order,
 
 @pytest.mark.parametrize("options", [{}, PLUS], ids=["paper", "plus"])
 @pytest.mark.parametrize("start", [[0.0] * 4, [-1.0] * 4, [2e-4] * 4, [-1, 0.5, 0.5, 0.5]], ids=str)
-def test_m3_offsets_at_or_below_zero_learn_their_way_back(start, options):
+def test_offsets_at_or_below_zero_learn_their_way_back(start, options):
     case = Case([[((4, 4, 124, 124), 0)]], strides=[8], **options)
     with torch.no_grad():
         case.offsets[0].copy_(torch.tensor(start).view(4, 1, 1))
@@ -260,7 +260,7 @@ def test_m3_offsets_at_or_below_zero_learn_their_way_back(start, options):
 
 @pytest.mark.parametrize("selection", ["online", "heuristic"])
 @pytest.mark.parametrize("box", [(9, 9, 11, 11), (9, 20, 11, 220), (20, 9, 220, 11)])
-def test_m4_boxes_between_cell_centres_train_on_the_finest_level(box, selection):
+def test_boxes_between_cell_centres_train_on_the_finest_level(box, selection):
     case = Case([[(box, 1)]], (256, 256), seed=0, selection=selection)
     case.check_against_reference()
     assert case.levels.item() == 0

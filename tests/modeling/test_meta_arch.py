@@ -62,7 +62,7 @@ def test_both_branches_go_through_one_nms():
 
 
 @each_branch
-def test_m1_a_batch_without_objects_trains_as_background(branches):
+def test_a_batch_without_objects_trains_as_background(branches):
     model = tiny_model(branches)
     losses = model([entry([]), entry([], size=(96, 160))])
     for name, loss in losses.items():
@@ -85,7 +85,7 @@ def test_a_bad_label_or_box_is_refused_with_its_file(bad):
 
 
 @pytest.mark.parametrize("selection", ["online", "heuristic"])
-def test_m5_a_huge_box_in_half_precision_stays_close_to_float32(selection):
+def test_a_huge_box_in_half_precision_stays_close_to_float32(selection):
     batch = [entry([[16, 16, 816, 816]], size=(832, 832))]
     settings = {"MODEL.FSAF.SELECTION": selection, "MODEL.FSAF.BOX_BIAS": 1.0}
     full, half = (
@@ -104,7 +104,7 @@ def test_m5_a_huge_box_in_half_precision_stays_close_to_float32(selection):
         assert levels[0] == levels[1]
 
 
-def test_m5_nms_of_huge_boxes_in_half_precision():
+def test_nms_of_huge_boxes_in_half_precision():
     counts = []
     for precision in ("float32", "bfloat16"):
         settings = {"MODEL.FSAF.PRECISION": precision, "MODEL.RETINANET.IN_FEATURES": ["p5"]}
@@ -163,7 +163,7 @@ def behaviour(settings):
     return losses, detect(model).scores.tolist()
 
 
-def test_m6_every_model_key_is_tried():
+def test_every_model_key_is_tried():
     sections = default_config().MODEL
     keys = {
         f"MODEL.{section}.{key}" for section in ("FSAF", "RETINANET") for key in sections[section]
@@ -174,13 +174,13 @@ def test_m6_every_model_key_is_tried():
 
 
 @pytest.mark.parametrize("key", OTHER_VALUES)
-def test_m6_each_key_changes_behaviour(key):
+def test_each_key_changes_behaviour(key):
     assert behaviour({key: OTHER_VALUES[key]}) != behaviour({})
 
 
 @pytest.mark.parametrize("branch", ["anchor-based", "anchor-free"])
 @pytest.mark.parametrize("key", FOR_EACH_BRANCH)
-def test_m6_each_shared_key_reaches_both_branches(key, branch):
+def test_each_shared_key_reaches_both_branches(key, branch):
     assert behaviour(BRANCHES[branch] | {key: FOR_EACH_BRANCH[key]}) != behaviour(BRANCHES[branch])
 
 
@@ -205,7 +205,7 @@ def test_m6_each_shared_key_reaches_both_branches(key, branch):
     ],
     ids=str,
 )
-def test_m6_a_value_that_cannot_be_honoured_is_refused_by_name(settings):
+def test_a_value_that_cannot_be_honoured_is_refused_by_name(settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         tiny_model(settings)
 
@@ -217,7 +217,7 @@ WITH_RES2 = {
 
 
 @pytest.mark.parametrize(("levels", "settings"), [(range(2, 8), WITH_RES2), (range(3, 6), {})])
-def test_m7_levels_can_be_added_and_removed(levels, settings):
+def test_levels_can_be_added_and_removed(levels, settings):
     model = lively(
         tiny_model(settings | {"MODEL.RETINANET.IN_FEATURES": [f"p{n}" for n in levels]})
     )

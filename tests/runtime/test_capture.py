@@ -1,141 +1,134 @@
 """Captured runs equal eager ones: on a GPU, and on the CPU against a stand-in for CUDA graphs."""
 
-import contextlib
-from unittest.mock import MagicMock
+import threading
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from fsaf.runtime import capture
+from fsaf.modeling.fast_prediction import CALLS_BEFORE_CHECK, SIGHTINGS_BEFORE_GRAPH
+from fsaf.runtime import Route, capture
 from fsaf.training.step import Step
+from graphs import imitate_graphs
 from helpers import assert_same_detections, lively, random_batch, tiny_model
 
 SIZES = [((120, 150), (140, 100)), ((96, 200), (90, 180))]
-
-
-class Tape(TorchDispatchMode):
-    """Behaves as a CUDA graph: recording has no effect, and a replay runs no Python.
-
-    A replay repeats each operator on the very tensors that it first had. A value that passes
-    through the host, which a real graph would freeze or refuse, fails the recording.
-    """
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.undo = [], []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator not in (
-            torch.ops.aten._local_scalar_dense.default,
-            torch.ops.aten.lift_fresh.default,
-        )
-        if operator._schema.is_mutable:
-            self.undo += [(x, x.clone()) for x in tree_leaves(args[0])]
-        result = operator(*args, **(kwargs or {}))
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    @contextlib.contextmanager
-    def record(self, *args, **kwargs):
-        with self:
-            yield
-        for tensor, value in reversed(self.undo):
-            tensor.data.copy_(value)
-
-    @torch.inference_mode()
-    def replay(self):
-        for operator, args, kwargs, first in self.calls:
-            again = operator(*args, **kwargs)
-            for old, new in zip(tree_leaves(first), tree_leaves(again), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
+GRAPHS = Route(graphs=True)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        for name in ("Stream", "stream", "current_stream", "device", "graph_pool_handle"):
-            monkeypatch.setattr(torch.cuda, name, MagicMock())
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
-        monkeypatch.setattr(torch.cuda, "graph", Tape.record)
-        monkeypatch.setattr(capture, "_capturable", lambda tensor: True)
+        imitate_graphs(monkeypatch)
     return request.param
 
 
-def without_graphs(function, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(capture, "_capturable", lambda tensor: False)
-        return function(*arguments)
-
-
-def recorded(cache):
-    return len(cache._graphs)
+def sgd_step(model, route, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, fused=True)
+    return Step(model, [], optimizer, 10, route=route, **options)
 
 
 @pytest.mark.parametrize("name", ["fsaf_R_50_FPN_1x", "fsaf_plus_R_50_FPN_1x"])
 def test_captured_training_equals_eager(device, name):
-    models = [lively(tiny_model({"MODEL.DEVICE": device}, name)) for _ in range(2)]
-    plain, fast = (
-        Step(m, [], torch.optim.SGD(m.parameters(), 1e-3, 0.9, fused=True), 10) for m in models
-    )
+    settings = {"MODEL.DEVICE": device, "MODEL.RESNETS.NORM": "BN"}
+    models = [lively(tiny_model(settings, name)) for _ in range(2)]
+    plain, fast = sgd_step(models[0], Route()), sgd_step(models[1], GRAPHS)
     batches = [random_batch(seed, (5, seed % 5), SIZES[seed % 2]) for seed in range(8)]
-    expected = [without_graphs(plain, batch) for batch in batches]
+    expected = [plain(batch) for batch in batches]
     torch.testing.assert_close([fast(batch) for batch in batches], expected, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-3, atol=1e-5)
     assert torch.equal(*(model.fsaf_head.tally for model in models))
-    assert recorded(fast._graphs) == 2
+    assert (fast.fast_path.route, fast.fast_path.graphs) == (GRAPHS, 2)
+
+
+def warmed_up(device, **settings):
+    """A model that has predicted enough to replay, and one that never will."""
+    fast, plain = (
+        lively(tiny_model({"MODEL.DEVICE": device, "MODEL.FSAF.CUDA_GRAPHS": on})).eval()
+        for on in (True, False)
+    )
+    for _ in range(CALLS_BEFORE_CHECK + 1):
+        assert fast.fast_prediction.path is None  # A short job pays for no graph and no check.
+        fast(one_image(0)), plain(one_image(0))
+    assert (fast.fast_prediction.path.graphs, plain.fast_prediction.path) == (1, None)
+    return fast, plain
+
+
+def one_image(seed):
+    return random_batch(seed, sizes=((120 - seed, 150 - seed),) * 2)[:1]  # of one padded size
 
 
 def test_captured_prediction_follows_the_image_the_weights_and_the_settings(device):
-    model = lively(tiny_model({"MODEL.DEVICE": device})).eval()
+    models = warmed_up(device)
 
-    def check(seed):
-        batch = random_batch(seed, sizes=((120 - seed, 150 - seed),) * 2)[:1]  # one padded size
-        expected = without_graphs(model, batch)[0]["instances"]
-        assert_same_detections(model(batch)[0]["instances"], expected, 1e-2)
+    def check(change):
+        for model in models:
+            change(model)
+        for seed in range(1, SIGHTINGS_BEFORE_GRAPH + 3):
+            assert_same_detections(*(m(one_image(seed))[0]["instances"] for m in models), 1e-2)
+        assert models[0].fast_prediction.path.route == GRAPHS
+        assert models[0].fast_prediction.path.graphs
 
-    check(0)
-    assert recorded(model.prediction_graphs) == 0  # A lone prediction pays for no graph.
+    def new_bias(model):
+        layer = model.fsaf_head.cls_logits
+        layer.bias = torch.nn.Parameter(layer.bias.detach() + 2)
+
     with torch.inference_mode():
-        check(1)
-    check(2)
-    assert recorded(model.prediction_graphs) == 1
-    lively(model, seed=1)  # in place
-    check(3)
-    bias = model.fsaf_head.cls_logits.bias
-    model.fsaf_head.cls_logits.bias = torch.nn.Parameter(bias.detach() + 2)  # a new tensor
-    for seed in (4, 5, 6):
-        check(seed)
-    model.test_topk_candidates = 2
-    check(7)
-    model.test_topk_candidates, model.precision = 1000, "bfloat16"
-    check(8)
+        check(lambda model: None)
+    check(lambda model: lively(model, seed=1))  # in place
+    check(new_bias)
+    check(lambda model: model.head.cls_subnet.append(torch.nn.Tanh()))
+    check(lambda model: setattr(model, "test_topk_candidates", 2))
 
 
-def test_ever_new_sizes_do_not_grow_the_cache(device, monkeypatch):
-    monkeypatch.setattr(capture, "MAX_GRAPHS", 2)
-    cache, model = capture.GraphCache(), torch.nn.Linear(1, 1).to(device)
-    for size in [1, 2, 3, 4] * 3:
-        assert cache(model, torch.sum, torch.ones(size, device=device)) == size
-    assert (recorded(cache), cache._seen_once) == (2, set())
+def test_hooks_run_although_the_shape_has_a_graph(device):
+    model, seen = warmed_up(device)[0], []
+    with model.backbone.register_forward_hook(lambda _, __, x: seen.append(float(x["p3"].sum()))):
+        model(one_image(1)), model(one_image(2))
+    model(one_image(3))
+    assert len(set(seen)) == len(seen) == 2
+
+    step, calls = sgd_step(model, GRAPHS), []
+    step(batch := random_batch(0))
+    for module in (model, model.head):
+        with module.register_forward_hook(lambda *_: calls.append("forward")):
+            step(batch)
+    with model.fsaf_head.cls_logits.bias.register_hook(lambda _: calls.append("gradient")):
+        step(batch)
+    assert calls == ["forward", "forward", "gradient"]
+    assert step.fast_path.graphs == 1
 
 
-def test_a_step_that_fills_the_device_runs_without_graphs(device, monkeypatch):
+def test_a_thread_that_has_run_nothing_does_not_record(device):
+    cache = capture.GraphCache(torch.sum, torch.device(device))
+    cache(torch.ones(2, device=device))
+    other = threading.Thread(target=cache.record, args=(1,))
+    other.start(), other.join()
+    assert len(cache) == 0
+    cache.record(1)
+    assert len(cache) == 1
+
+
+@pytest.mark.parametrize(
+    ("peak", "graphs", "reason"), [(0, 4, "4 sizes have one"), (7, 0, "twice the peak memory")]
+)
+def test_recording_ends_at_a_limit_and_says_so_once(
+    device, monkeypatch, caplog, peak, graphs, reason
+):
+    monkeypatch.setattr(capture, "MAX_GRAPHS", 4)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (9 * 2**30, 16 * 2**30))
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 7 * 2**30)
-    cache, model = capture.GraphCache(), torch.nn.Linear(1, 1).to(device)
-    assert [cache(model, torch.sum, torch.ones(2, device=device)) for _ in range(3)] == [2] * 3
-    assert recorded(cache) == 0
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: peak * 2**30)
+    cache = capture.GraphCache(torch.sum, torch.device(device))
+    for size in [*range(1, 8)] * 2:
+        assert cache(torch.ones(size, device=device)) == size
+        cache.record(1)
+    assert (len(cache), caplog.text.count(reason)) == (graphs, 1)
 
 
 @pytest.mark.gpu
-def test_a_step_never_waits_for_the_gpu():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_step_never_waits_for_the_gpu(dtype):
     model = tiny_model({"MODEL.DEVICE": "cuda", "MODEL.FSAF.PRECISION": "auto"})
-    step = Step(model, [], torch.optim.SGD(model.parameters(), 1e-3, 0.9, fused=True), 10)
-    batch = random_batch(0)
+    step, batch = sgd_step(model, GRAPHS, dtype=dtype), random_batch(0)
     for entry in batch:
         entry["image"] = entry["image"].pin_memory()
     step(batch), step(batch)
@@ -145,3 +138,4 @@ def test_a_step_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(loss.isfinite() for loss in losses.values())
+    assert step.fast_path.graphs == 1

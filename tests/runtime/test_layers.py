@@ -46,9 +46,9 @@ def test_padding_channels_keeps_the_output():
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [((7, 5), torch.float32), ((9, 0), torch.bfloat16)]
+    ("capability", "dtype"), [((6, 1), torch.float32), ((7, 0), torch.float16), ((7, 5), torch.float16), ((9, 0), torch.bfloat16)]
 )
-def test_auto_takes_bfloat16_only_where_it_is_native(capability, dtype, monkeypatch):
+def test_auto_takes_the_half_precision_that_a_gpu_has(capability, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert network_dtype(torch.device("cuda"), "auto") == dtype
     assert network_dtype(torch.device("cuda"), "float32") == torch.float32
@@ -74,7 +74,7 @@ def test_winograds_convolution_and_its_gradients(n, inputs, outputs, height, wid
 
 
 def test_auto_without_bfloat16_takes_winograd_and_computes_what_float32_does(monkeypatch):
-    monkeypatch.setattr("fsaf.runtime.precision._runs_bfloat16_natively", lambda _: False)
+    monkeypatch.setattr("fsaf.runtime.precision._fastest_dtype", lambda _: torch.float32)
     monkeypatch.setattr("torch.backends.mkl.is_available", lambda: True)
     results, batch = [], random_batch(0, sizes=((200, 250), (220, 180)))
     for precision in ("float32", "auto"):

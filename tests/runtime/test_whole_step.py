@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map
 
 from fsaf.modeling.anchor_matching import compare_anchors
-from fsaf.runtime import should_compile
+from fsaf.runtime import Route
+from fsaf.runtime.compilation import should_compile
 from fsaf.training.step import Step
 from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
 
@@ -72,17 +72,19 @@ def test_anchor_matching_itself_reads_no_value():
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_compilation_serves_all_sizes_and_trains_as_eager_code_does(device):
     steps = []
-    for _ in range(2):
+    for route in (Route(), Route(compiled=True, graphs=device == "cuda")):
         model = lively(tiny_model({"MODEL.DEVICE": device}))
-        steps.append(Step(model, [], torch.optim.SGD(model.parameters(), lr=1e-3), 10.0))
-    counter = CompileCounterWithBackend("inductor")
-    steps[1].compile(backend=counter, fullgraph=True)
+        steps.append(
+            Step(model, [], torch.optim.SGD(model.parameters(), lr=1e-3), 10.0, route=route)
+        )
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for seed, (sizes, count) in enumerate([*zip(SIZES, (5, 20, 70), strict=True)] * 3):
         expected, losses = (step(random_batch(seed, (count, 3), sizes)) for step in steps)
         torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(*(step.model.state_dict() for step in steps), rtol=1e-3, atol=1e-5)
     assert torch.equal(*(step.model.fsaf_head.tally for step in steps))
-    assert counter.frame_count == 1
+    assert steps[1].fast_path.route == route
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
 
 
 @pytest.mark.slow

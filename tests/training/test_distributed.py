@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 from functools import partial
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from distributed_jobs import STEPS, save_gradients
 from fsaf.cli import main
 from fsaf.training import Cluster
-from helpers import TINY, as_list, edit_json, gradients, lively, tiny_config, tiny_model
+from helpers import TINY, as_list, edit_json, gradients, lively, tiny_model
 from processes import Job, assert_same_weights, saved_steps
 
 SETTINGS = TINY | {
@@ -41,9 +42,8 @@ def assert_gradients_are_the_mean(folder, device, processes):
     torch.testing.assert_close(averaged[0], averaged[-1], rtol=0, atol=0)
 
 
-def test_r8_the_gradient_is_the_mean_of_the_processes_own(tmp_path):
-    cfg = tiny_config({"OUTPUT_DIR": str(tmp_path)})
-    Cluster(2).run(partial(save_gradients, "cpu", tmp_path), cfg)
+def test_the_gradient_is_the_mean_of_the_processes_own(tmp_path):
+    Cluster(2).run(partial(save_gradients, "cpu", tmp_path), "cpu")
     assert_gradients_are_the_mean(tmp_path, "cpu", 2)
 
 
@@ -51,7 +51,7 @@ def test_r8_the_gradient_is_the_mean_of_the_processes_own(tmp_path):
 def test_the_captured_step_under_nccl(tmp_path):
     job, count = partial(save_gradients, "cuda", tmp_path), torch.cuda.device_count()
     if count > 1:
-        Cluster(count).run(job, tiny_config({"OUTPUT_DIR": str(tmp_path), "MODEL.DEVICE": "cuda"}))
+        Cluster(count).run(job, "cuda")
     else:
         dist.init_process_group("nccl", (tmp_path / "meet").as_uri(), world_size=1, rank=0)
         try:
@@ -115,7 +115,7 @@ def test_two_processes_survive_a_signal_and_a_death_and_end_as_two_machines(scen
     assert len(alone) == 600
 
 
-def test_r8_two_processes_stop_early_on_one_validation_image(own_scenes, tmp_path):
+def test_two_processes_stop_early_on_one_validation_image(own_scenes, tmp_path):
     def keep_one(content):
         content["images"] = content["images"][:1]
         content["annotations"] = [a for a in content["annotations"] if a["image_id"] == 1]
@@ -138,4 +138,4 @@ def test_a_machine_whose_partner_dies_exits_with_an_error(scenes, tmp_path):
         second.wait_until(lambda: saved_steps(folder) >= 4)
         first.signal_all(signal.SIGKILL)
         assert second.wait(30) == 1
-        assert second.output().startswith("error: A process on another machine ended")
+        assert re.match("error: The processes lost contact.*\n.*by peer", second.output())

@@ -95,7 +95,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", [*DAMAGE, "gone"])
-def test_r3_the_last_good_checkpoint_is_named_and_resumes(on_scenes, caplog, damage):
+def test_the_last_good_checkpoint_is_named_and_resumes(on_scenes, caplog, damage):
     settings = on_scenes | {"SOLVER.CHECKPOINT_PERIOD": 2, "DATASETS.TEST": ()}
     unbroken, newest = train(settings), Path(settings["OUTPUT_DIR"], "model_final.pth")
     newest.write_bytes(DAMAGE[damage](newest.read_bytes())) if damage in DAMAGE else newest.unlink()

@@ -65,7 +65,7 @@ def assert_as_unbroken(folder, unbroken):
     assert (folder / "report.html").exists()
 
 
-def test_r2_r3_twenty_kills_in_a_row_lose_nothing(scenes, tmp_path, unbroken):
+def test_twenty_kills_in_a_row_lose_nothing(scenes, tmp_path, unbroken):
     folder, chance, during_saves = tmp_path / "run", random.Random(0), 0
     for kill in range(20):
         before, leftovers = saved_steps(folder), set(folder.glob(".*.partial"))
@@ -127,7 +127,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(scenes, tmp_path, unbroken
 
 
 @pytest.mark.slow
-def test_r10_memory_processes_and_open_files_level_off(scenes, tmp_path):
+def test_memory_processes_and_open_files_level_off(scenes, tmp_path):
     folder = tmp_path / "run"
     settings = {"SOLVER.MAX_ITER": 10**4, "SOLVER.CHECKPOINT_PERIOD": 50, "TEST.EVAL_PERIOD": 50}
     samples = []

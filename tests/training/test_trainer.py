@@ -59,7 +59,7 @@ def test_running_out_of_gpu_memory_names_the_setting(on_scenes, monkeypatch, bat
 
 
 def test_a_run_leaves_its_files(on_scenes):
-    trainer = train(on_scenes | {"MODEL.RETINANET.NUM_CLASSES": 80, "TEST.EVAL_PERIOD": 4})
+    trainer = train(on_scenes | {"TEST.EVAL_PERIOD": 4})
     folder = Path(on_scenes["OUTPUT_DIR"])
     assert (folder / "last_checkpoint").read_text() == "model_final.pth"
     assert json.dumps(load_config(folder / "config.yaml")) == json.dumps(trainer.cfg)
@@ -79,7 +79,7 @@ def test_a_run_leaves_its_files(on_scenes):
     for name in ("model_final.pth", "model_best.pth"):
         content = torch.load(folder / name, weights_only=True)
         assert (content["format_version"], content["class_names"]) == (
-            1,
+            2,
             ["disc", "block", "wedge", "rod"],
         )
 
@@ -106,7 +106,7 @@ def test_a_run_leaves_its_files(on_scenes):
     ],
     ids=str,
 )
-def test_m6_each_trainer_key_changes_the_weights(on_scenes, tmp_path, settings):
+def test_each_trainer_key_changes_the_weights(on_scenes, tmp_path, settings):
     plain = on_scenes | {"DATASETS.TEST": (), "SOLVER.MAX_ITER": 3}
     weights = [
         train(plain | change | {"OUTPUT_DIR": str(tmp_path / str(n))}).model.state_dict()
@@ -125,23 +125,25 @@ def test_m6_each_trainer_key_changes_the_weights(on_scenes, tmp_path, settings):
         {"MODEL.META_ARCHITECTURE": "RetinaNet"},
         {"MODEL.DEVICE": "cuda:99"},
         {"SOLVER.OPTIMIZER": "adam"},
-        {"SOLVER.AMP.ENABLED": True},
+        {"SOLVER.AMP.ENABLED": True, "MODEL.FSAF.PRECISION": "float32"},
+        {"MODEL.RETINANET.NUM_CLASSES": 80},
+        {"MODEL.BACKBONE.NAME": "build_resnet_fnp"},
         {"SOLVER.IMS_PER_BATCH": 0},
         {"DATASETS.TRAIN": ()},
         {"SOLVER.IMS_PER_PASS": -1},
-        {"SOLVER.KEEP_CHECKPOINTS": -1},
+        {"SOLVER.KEEP_CHECKPOINTS": -2},
         {"SOLVER.PATIENCE": 2, "DATASETS.TEST": ()},
     ],
     ids=str,
 )
-def test_m6_a_setting_that_cannot_be_honoured_is_refused_by_name(on_scenes, settings):
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(on_scenes, settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         fsaf.Trainer(tiny_config(on_scenes | settings))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("off", ["MODEL.FSAF.ANCHOR_BASED", "MODEL.FSAF.ANCHOR_FREE"])
-def test_m8_each_branch_alone_overfits_a_few_images(own_scenes, on_scenes, off):
+def test_each_branch_alone_overfits_a_few_images(own_scenes, on_scenes, off):
     def keep_four(content):
         content["images"] = content["images"][:4]
         content["annotations"] = [a for a in content["annotations"] if a["image_id"] <= 4]

@@ -53,8 +53,7 @@ def test_the_validation_loss_is_the_models_loss_on_the_validation_images(on_scen
 def test_a_run_validates_on_its_way_by_default(on_scenes):
     trainer = fsaf.Trainer(train(on_scenes).cfg)
     assert not any(map(trainer.validation.is_due, range(7)))  # It is shorter than an epoch.
-    cfg = trainer.cfg
-    cfg.SOLVER.MAX_ITER, cfg.TEST.EVAL_PERIOD = 300, -1
+    cfg = tiny_config(on_scenes | {"SOLVER.MAX_ITER": 300, "OUTPUT_DIR": "unused"})
     assert 32 <= fsaf.Trainer(cfg).cfg.TEST.EVAL_PERIOD <= 100
 
 

@@ -10,6 +10,9 @@ from .errors import UserError, require_detectron2
 if TYPE_CHECKING:
     from detectron2.config import CfgNode
 
+    from .api.check import check
+    from .api.evaluate import evaluate
+    from .api.train import train
     from .data import register_dataset
     from .inference import Predictor
     from .modeling import SELECTION_REGISTRY, FSAFHead, Objects
@@ -24,7 +27,10 @@ __all__ = [
     "Trainer",
     "UserError",
     "add_fsaf_config",
+    "check",
+    "evaluate",
     "register_dataset",
+    "train",
 ]
 
 _HOMES = {
@@ -33,7 +39,10 @@ _HOMES = {
     "Objects": "modeling",
     "Predictor": "inference",
     "Trainer": "training",
+    "check": "api.check",
+    "evaluate": "api.evaluate",
     "register_dataset": "data",
+    "train": "api.train",
 }
 
 

@@ -5,10 +5,12 @@ import logging
 import sys
 import threading
 import time
+import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -19,6 +21,7 @@ T = TypeVar("T")
 logger = logging.getLogger("fsaf")
 SECONDS_BETWEEN_LINES = 30
 MISTAKES = (UserError, FloatingPointError, OSError)
+_log_files: list["_LogFile"] = []  # one while `speaking`
 
 
 class _AboveProgressBar(logging.Handler):
@@ -30,28 +33,65 @@ class _AboveProgressBar(logging.Handler):
         sys.stdout.flush()
 
 
-def start_logging(file: Path | None = None, speak: bool = True) -> None:
-    """Our messages go to the terminal, and to `file` along with all that the libraries say."""
-    to_file: logging.Handler = logging.NullHandler()
-    if file:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        to_file = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
-        to_file.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s"))
-    logging.captureWarnings(True)
-    # On a full disk, each line of the log and TensorBoard's thread would print a traceback.
-    logging.raiseExceptions = False
-    threading.excepthook = lambda failure: logging.getLogger("py.warnings").error(
-        f"{failure.thread} failed.", exc_info=failure.exc_value
-    )
-    for name in ("fsaf", "detectron2", "fvcore", "iopath", "libav", "py.warnings"):
-        log = logging.getLogger(name)
-        for handler in log.handlers:
-            with suppress(OSError):
-                handler.close()
+class _LogFile(logging.Handler):
+    """Keeps the first lines in memory: a job opens its file only once nothing can refuse it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("[%(asctime)s %(name)s] %(message)s"))
+        self.waiting: deque[str] = deque(maxlen=1000)
+        self.stream: TextIO | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.waiting.append(f"{self.format(record)}\n")
+        with suppress(OSError):  # On a full disk, the job's own message says so.
+            while self.stream and self.waiting:
+                self.stream.write(self.waiting.popleft())
+                self.stream.flush()
+
+
+@contextmanager
+def speaking(aloud: bool = True) -> Iterator[None]:
+    """Our messages go to the terminal, and the libraries' only to the log. Then all is restored."""
+    if _log_files:
+        yield
+        return
+    names = ("fsaf", "detectron2", "fvcore", "iopath", "libav", "py.warnings")
+    before = {
+        log: (log.handlers, log.propagate, log.level) for log in map(logging.getLogger, names)
+    }
+    hooks, to_file = (warnings.showwarning, threading.excepthook), _LogFile()
+    other = logging.getLogger("py.warnings")
+    warnings.showwarning = lambda *x, **_: other.warning(warnings.formatwarning(*x[:4]))
+    # On a full disk, TensorBoard's thread would print a traceback.
+    threading.excepthook = lambda x: other.error(f"{x.thread} failed.", exc_info=x.exc_value)
+    for log in before:
         log.handlers, log.propagate = [to_file], False
         log.setLevel(logging.INFO)
-    if speak:
+    if aloud:
         logger.addHandler(_AboveProgressBar())
+    _log_files.append(to_file)
+    try:
+        yield
+    finally:
+        _log_files.pop()
+        warnings.showwarning, threading.excepthook = hooks
+        for log, (log.handlers, log.propagate, level) in before.items():
+            log.setLevel(level)
+
+
+@contextmanager
+def logging_to(file: Path) -> Iterator[None]:
+    """Append all that is logged, and was since `speaking` began, to this file."""
+    with speaking():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        stream = _log_files[0].stream = file.open("a", encoding="utf-8", errors="backslashreplace")
+        try:
+            yield
+        finally:
+            _log_files[0].stream = None
+            with suppress(OSError):
+                stream.close()
 
 
 class Progress:

@@ -10,7 +10,7 @@ import json
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from .console import logger
@@ -33,7 +33,7 @@ class Outputs:
         self._digests: dict[str, set[str]] = defaultdict(set)
         for writer, name, digest in _entries(folder):
             if writer == command:
-                self._digests[name].add(digest)
+                self._note(name, digest)
 
     def claim(self, names: Iterable[str | Path]) -> list[Path]:
         """Refuse, before any work, if one of these paths within the folder is not ours to write.
@@ -71,11 +71,25 @@ class Outputs:
         """Enter `file` in the ledger, with the digest of `content`, or as a file that grows."""
         name, digest = self._name(file), _digest(content) if content else _ANY_CONTENT
         with self._lock:
-            if digest not in self._digests[name]:
-                self._digests[name].add(digest)
+            if digest not in (known := self._digests[name]) or _ANY_CONTENT in known:
+                self._note(name, digest)
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with (self.folder / LEDGER).open("a") as ledger:  # A kill may have torn a line.
                     ledger.write(f"\n{json.dumps([self.command, name, digest])}")
+
+    @contextmanager
+    def growing(self, file: Path) -> Iterator[None]:
+        """For a log. Whatever it holds is ours until the end, which a kill may never reach."""
+        self.record(file)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # It may never have been opened, or the disk may be full.
+                self.record(file, content=file)
+
+    def _note(self, name: str, digest: str) -> None:
+        self._digests[name].discard(_ANY_CONTENT)
+        self._digests[name].add(digest)
 
     def holds(self, file: Path) -> bool:
         return file.absolute().is_relative_to(self._root)
@@ -95,6 +109,14 @@ def owning(folder: Path, command: str, names: Iterable[str | Path] = ()) -> Iter
         yield outputs
     finally:
         _owners.remove(outputs)
+
+
+@contextmanager
+def recording_for(folder: Path, command: str) -> Iterator[None]:
+    """For a program that writes to a command's folder later. The files stay the command's."""
+    has_written = not owner_of(folder) and any(x == command for x, *_ in _entries(folder))
+    with owning(folder, command) if has_written else nullcontext():
+        yield
 
 
 def owner_of(file: Path) -> Outputs | None:

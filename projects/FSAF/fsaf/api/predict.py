@@ -46,6 +46,7 @@ def predict(
     format: str | None = None,
     draw: bool = True,
     show_levels: bool = False,
+    image_size: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> None:
     """Write predictions.json, drawn/ and, with a `format`, labels/.
@@ -55,7 +56,7 @@ def predict(
     if format is not None and format not in FORMATS:
         raise UserError(f"The format is one of {', '.join(FORMATS)}, not {format!r}.")
     found = find_sources(sources)
-    predictor = Predictor(model, threshold, settings, tile, classes=classes)
+    predictor = Predictor(model, threshold, settings, tile, classes=classes, image_size=image_size)
     if show_levels and not isinstance(predictor.model, FSAF):
         raise UserError(f"--show-levels needs a checkpoint of an FSAF model, and {model} is none.")
     predictor.shows_progress = True

@@ -1,24 +1,27 @@
-"""Writing checkpoints, loading them strictly, and weights from elsewhere."""
+"""Checkpoints as values, writing them, loading them strictly, and weights from elsewhere."""
 
 from .checkpointer import Checkpointer
-from .conventions import adopt_conventions
+from .conventions import conventions_of, keeps_its_head
 from .fine_tuning import class_names_in
 from .hub import HubHandler
 from .mmdetection import convert_mmdetection
 from .reading import read_checkpoint
-from .stored import BEST, FINAL, find_checkpoint, local_weights, resumable_checkpoint, stored_config
+from .stored import BEST, FINAL, LAST, find_checkpoint, open_checkpoint, resumable_checkpoint
+from .value import Checkpoint
 
 __all__ = [
     "BEST",
     "FINAL",
+    "LAST",
+    "Checkpoint",
     "Checkpointer",
     "HubHandler",
-    "adopt_conventions",
     "class_names_in",
+    "conventions_of",
     "convert_mmdetection",
     "find_checkpoint",
-    "local_weights",
+    "keeps_its_head",
+    "open_checkpoint",
     "read_checkpoint",
     "resumable_checkpoint",
-    "stored_config",
 ]

@@ -1,5 +1,6 @@
 """Keys under whose other values weights load cleanly, and then compute nonsense."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,9 @@ import numpy as np
 import yaml
 from detectron2.config import CfgNode
 
-from ..config import flatten, load_config, parse_config, set_key, setting
-from ..console import logger
+from ..config import flatten, setting
 from ..errors import UserError
-from .hub import PREFIX
-from .reading import read_checkpoint
-from .stored import local_weights
+from .value import Checkpoint
 
 TORCHVISION = {
     "INPUT.FORMAT": "RGB",
@@ -35,53 +33,44 @@ OF_ANCHORS = [
     *(f"MODEL.ANCHOR_GENERATOR.{key}" for key in ("SIZES", "ASPECT_RATIOS", "OFFSET")),
     "MODEL.RETINANET.BBOX_REG_WEIGHTS",
 ]
+OF_TOWERS = ("MODEL.RETINANET.NORM", "MODEL.RETINANET.NUM_CONVS", "MODEL.FPN.OUT_CHANNELS")
 STEM = "backbone.bottom_up.stem.conv1"
 
 
-def adopt_conventions(cfg: CfgNode, weights: str) -> dict[str, Any]:
-    """Set, in place, what a whole detector was trained with. Returns the checkpoint's content.
-
-    A backbone alone must fit the config as it is, and a key that the user typed stands.
-    """
-    if not weights or weights.startswith(PREFIX):  # which serves backbones only
-        return {}
-    file = local_weights(weights)
-    content = read_checkpoint(file)
-    if f"{STEM}.weight" not in content["model"]:
-        return content
-    known = _known(content, weights)
-    wanted = known or _from_stem(content["model"]) | _from_config_beside(file, content)
-    stock = load_config("fsaf_R_50_FPN_1x")
-    changes = {
-        key: value
-        for key, value in wanted.items()
-        if key not in cfg.EXPLICIT_KEYS
-        and not _same(setting(cfg, key), value)
-        and (key not in OF_ANCHORS or _same(setting(cfg, key), setting(stock, key)))
-    }
-    for key, value in changes.items():
-        set_key(cfg, key, value)
-    if changes:
-        cure = "" if known else " If it was trained with others, give them on the command line."
-        logger.info(f"Taking the conventions of {weights}: {_as_text(changes)}.{cure}")
-    return content
+def conventions_of(checkpoint: Checkpoint, cfg: CfgNode) -> dict[str, Any]:
+    """Those that a model built from `cfg` lacks, and needs in order to go on from these weights."""
+    wanted = _known(checkpoint, cfg) or checkpoint.guessed
+    return {key: value for key, value in wanted.items() if not _same(setting(cfg, key), value)}
 
 
-def check_conventions(cfg: CfgNode, content: dict[str, Any], source: str) -> None:
-    wrong = {
-        key: value
-        for key, value in _known(content, source).items()
-        if key not in OF_ANCHORS and not _same(setting(cfg, key), value)
-    }
+def check_conventions(checkpoint: Checkpoint, cfg: CfgNode) -> None:
+    wrong = conventions_of(checkpoint, cfg).keys() & _known(checkpoint, cfg).keys() - {*OF_ANCHORS}
     if wrong:
-        raise UserError(f"{source} was trained with {_as_text(wrong)}. Set the same.")
+        values = {key: x for key, x in _known(checkpoint, cfg).items() if key in wrong}
+        raise UserError(f"{checkpoint.source} was trained with {_as_text(values)}. Set the same.")
 
 
-def _known(content: dict[str, Any], source: str) -> dict[str, Any]:
+def keeps_its_head(checkpoint: Checkpoint, cfg: CfgNode) -> bool:
+    """Whether the towers of one of our checkpoints fit. If not, the whole head starts fresh."""
+    return all(setting(checkpoint.config, key) == setting(cfg, key) for key in OF_TOWERS)
+
+
+def guess_conventions(file: Path, content: Mapping[str, Any]) -> dict[str, Any]:
+    """For a detector from Detectron2's own trainer, which records none."""
+    if (
+        content.keys() & {"format_version", "__author__"}
+        or f"{STEM}.weight" not in content["model"]
+    ):
+        return {}
+    return _from_stem(content["model"]) | _from_config_beside(file, content)
+
+
+def _known(checkpoint: Checkpoint, cfg: CfgNode) -> dict[str, Any]:
     """What the file itself says, or its author's rule."""
-    if "format_version" in content:
-        trained = parse_config(content["config"], Path(source))
-        return {key: setting(trained, key) for key in (*TORCHVISION, *OF_OUR_HEAD, *OF_ANCHORS)}
+    if checkpoint.is_ours:
+        of_head = [*OF_OUR_HEAD, *OF_ANCHORS] if keeps_its_head(checkpoint, cfg) else []
+        return {key: setting(checkpoint.config, key) for key in (*TORCHVISION, *of_head)}
+    content = checkpoint.content
     author = content.get("__author__")
     if author == "timm":
         return content["conventions"]
@@ -98,7 +87,7 @@ def _caffe(weights: dict[str, Any]) -> dict[str, Any]:
     return CAFFE | {"MODEL.RESNETS.STRIDE_IN_1X1": inputs == outputs} | scaled
 
 
-def _from_config_beside(file: Path, content: dict[str, Any]) -> dict[str, Any]:
+def _from_config_beside(file: Path, content: Mapping[str, Any]) -> dict[str, Any]:
     """Detectron2's scripts leave config.yaml beside their checkpoints."""
     beside = file.with_name("config.yaml")
     if not beside.is_file():

@@ -1,6 +1,6 @@
 """Which of a detector's weights carry over to a model with other classes or other towers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ..console import logger
 from ..errors import some_of
 
 CLASS_OUTPUTS = ("head.cls_score", "fsaf_head.cls_logits")
+HEAD = ("head.", "fsaf_head.", "bottom_up_path.")
 TOWERS = ("head.cls_subnet.", "head.bbox_subnet.")
 
 
@@ -18,7 +19,7 @@ def coco_class_names() -> list[str]:
     return list(MetadataCatalog.get("coco_2017_val").thing_classes)
 
 
-def class_names_in(content: dict[str, Any], wanted: Sequence[str]) -> list[str]:
+def class_names_in(content: Mapping[str, Any], wanted: Sequence[str]) -> list[str]:
     """A checkpoint's classes. A nameless one of 80 is COCO's, if that covers the `wanted`."""
     if "class_names" in content:
         return list(content["class_names"])
@@ -29,13 +30,13 @@ def class_names_in(content: dict[str, Any], wanted: Sequence[str]) -> list[str]:
 
 
 def carry_over(
-    content: dict[str, Any], fresh: dict[str, Tensor], names: list[str]
+    content: Mapping[str, Any], fresh: dict[str, Tensor], names: list[str]
 ) -> dict[str, Any]:
     """The weights to load into a model whose own are `fresh`, and whose classes are `names`."""
     weights = dict(content["model"])
     theirs, ours = ({key for key in x if key.startswith(TOWERS)} for x in (weights, fresh))
     if theirs and theirs != ours:  # Layers are numbered, so a norm between them shifts them all.
-        return {key: x for key, x in weights.items() if not key.startswith(("head.", "fsaf_head."))}
+        return {key: x for key, x in weights.items() if not key.startswith(HEAD)}
 
     earlier = class_names_in(content, names if _class_count(weights) == len(names) else [])
     if not earlier or earlier == names:

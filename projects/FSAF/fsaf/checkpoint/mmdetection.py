@@ -2,14 +2,14 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from detectron2.modeling import build_model
 from torch import Tensor
 
-from ..config import apply_overrides, as_overrides, load_config
+from ..config import as_overrides, load_config
 from ..console import logger
 from ..errors import UserError, some_of
 from .fine_tuning import coco_class_names
@@ -34,9 +34,9 @@ CONVENTIONS = {
 }
 
 
-def convert_mmdetection(source: Path, target: Path, overrides: Sequence[Any] = ()) -> None:
-    if target.suffix != ".pth" or target.exists():
-        raise UserError(f"{target} must be a new file whose name ends in .pth.")
+def convert_mmdetection(source: Path, target: Path, overrides: Mapping[str, Any]) -> None:
+    if target.suffix != ".pth":
+        raise UserError(f"The name {target} must end in .pth.")
     content = read_file(source)
     theirs, meta = content.get("state_dict", content), content.get("meta", {})
     theirs = {name.removeprefix("module."): value for name, value in theirs.items()}
@@ -46,11 +46,10 @@ def convert_mmdetection(source: Path, target: Path, overrides: Sequence[Any] = (
             "RetinaNet, needs no conversion: give it to training as MODEL.WEIGHTS."
         )
     weights, text = _renamed(theirs), meta.get("cfg") or meta.get("config") or ""
-    settings = CONVENTIONS | _architecture(weights) | _settings_in(text)
+    settings: dict[str, Any] = CONVENTIONS | _architecture(weights) | _settings_in(text)
+    settings["MODEL.FSAF.CLASS_NAMES"] = _class_names(meta, settings["MODEL.RETINANET.NUM_CLASSES"])
+    settings |= {**overrides, "MODEL.DEVICE": "cpu", "MODEL.WEIGHTS": str(source)}
     cfg = load_config("fsaf_anchor_free_R_50_FPN_1x", as_overrides(settings))
-    cfg.MODEL.FSAF.CLASS_NAMES = _class_names(meta, cfg.MODEL.RETINANET.NUM_CLASSES)
-    apply_overrides(cfg, [*overrides, "MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", str(source)])
-    cfg.EXPLICIT_KEYS = []
     if len(cfg.MODEL.FSAF.CLASS_NAMES) != cfg.MODEL.RETINANET.NUM_CLASSES:
         raise UserError(f"MODEL.FSAF.CLASS_NAMES needs {cfg.MODEL.RETINANET.NUM_CLASSES} names.")
 

@@ -13,7 +13,7 @@ from ..errors import UserError
 from .resnet import from_torchvision
 from .timm_weights import card_beside, from_timm
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ARRAY_MAKERS = (np.zeros(0).__reduce__()[0], np.float32(0).__reduce__()[0])
 _NUMPY = {

@@ -1,9 +1,4 @@
-"""The checkpoints of a run folder.
-
-A checkpoint is a dict of tensors and plain values: "format_version", "model" (the weights),
-"config" (yaml text), "class_names", "iteration" and "display_threshold". One that can resume a
-run also has "trainer".
-"""
+"""The checkpoints of a run folder: writing, finding and opening them."""
 
 import io
 import zipfile
@@ -14,11 +9,12 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 
-from ..config import parse_config
 from ..console import logger
 from ..errors import UserError, some_of
 from ..files import write_bytes
+from .conventions import guess_conventions
 from .reading import FORMAT_VERSION, read_checkpoint
+from .value import Checkpoint
 
 BEST = "model_best.pth"
 FINAL = "model_final.pth"
@@ -43,73 +39,62 @@ def numbered_checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted((int(key), file) for key, file in files.items() if key.isdecimal()))
 
 
-def resumable_checkpoint(run: Path, explain: bool = False) -> tuple[Path, dict[str, Any]] | None:
-    """The file that `last_checkpoint` names, with its content; failing that, the latest whole one.
-
-    Args:
-        explain: say which files were passed over.
-    """
-    pointer = (run / LAST).read_text("utf-8-sig", "replace") if (run / LAST).exists() else ""
+def resumable_checkpoint(run: Path) -> Checkpoint | None:
+    """The one that `last_checkpoint` names; failing that, the latest whole one."""
+    pointer = (run / LAST).read_text("utf-8-sig", "replace") if (run / LAST).is_file() else ""
     named = pointer.replace("\0", "").strip()  # A power cut can leave zeros.
-    if named and (content := _if_whole(run / named)):
-        return run / named, content
+    if named and is_whole(run / named):
+        return _opened(run / named)
     files = [*numbered_checkpoints(run).values(), *run.glob(FINAL)]
-    steps = {file: x.get("iteration", -1) for file in files if (x := _if_whole(file))}
-    lost = sorted({file.name for file in files if file not in steps} | {named} - {""})
-    if lost and not steps:
+    whole = [file for file in files if is_whole(file)]
+    lost = sorted({file.name for file in files if file not in whole} | {named} - {""})
+    if lost and not whole:
         raise UserError(
             f"{run} has no whole checkpoint: {some_of(lost)} is damaged or gone. Put it back, or "
             f"train into a new folder{f' from MODEL.WEIGHTS {run / BEST}' * (run / BEST).exists()}."
         )
-    if not steps:
+    if not whole:
         return None
-    latest = max(steps, key=steps.__getitem__)
-    if lost and explain:
-        logger.warning(f"{some_of(lost)} is damaged or gone. The last good one is {latest}.")
-    return latest, read_checkpoint(latest)
+    # A run that went on after its end has numbered checkpoints that are later than the final one.
+    latest = max(map(_opened, whole[-2:]), key=lambda x: x.content.get("iteration", -1))
+    if lost:
+        logger.warning(f"{some_of(lost)} is damaged or gone. The last good one is {latest.file}.")
+    return latest
 
 
-def _if_whole(file: Path) -> dict[str, Any] | None:
+def is_whole(file: Path) -> bool:
     try:
         with zipfile.ZipFile(file) as archive:  # torch.load ignores the checksums.
-            if archive.testzip():
-                return None
-    except (zipfile.BadZipFile, EOFError, FileNotFoundError):
-        return None
-    return read_checkpoint(file)
+            return not archive.testzip()
+    except (zipfile.BadZipFile, EOFError, FileNotFoundError, IsADirectoryError):
+        return False
 
 
-def find_checkpoint(model: str | Path) -> Path:
+def find_checkpoint(model: str | Path) -> Checkpoint:
     """A checkpoint file itself; or a run folder's best checkpoint, else its last."""
     path = Path(model).expanduser()
     if path.is_file():
-        return path
+        return _opened(path)
     if not path.is_dir():
         raise UserError(f"{model} does not exist. Give a run folder or a checkpoint file.")
     if (path / BEST).is_file():
-        return path / BEST
-    if last := resumable_checkpoint(path, explain=True):
-        return last[0]
+        return _opened(path / BEST)
+    if last := resumable_checkpoint(path):
+        return last
     raise UserError(f"{model} holds no checkpoint. Give the folder that `fsaf train` wrote.")
 
 
-def local_weights(weights: str) -> Path:
-    """The file behind MODEL.WEIGHTS, which may also be an address or a run folder."""
+def open_checkpoint(weights: str) -> Checkpoint:
+    """What MODEL.WEIGHTS names: a file, an address or a run folder."""
+    if not weights:
+        raise UserError("MODEL.WEIGHTS is empty. Set it to a trained checkpoint.")
     if "://" in weights:
-        return Path(PathManager.get_local_path(weights))
+        return _opened(Path(PathManager.get_local_path(weights)), weights)
     if not Path(weights).expanduser().exists():
         raise UserError(f"The weights {weights} are not a file. Check MODEL.WEIGHTS.")
     return find_checkpoint(weights)
 
 
-def stored_config(file: Path, content: dict[str, Any] | None = None) -> CfgNode:
-    """The config that a checkpoint was trained with, with the checkpoint as its weights."""
-    content = content or read_checkpoint(file)
-    if "format_version" not in content:
-        raise UserError(
-            f"{file} carries no config, so fsaf.Trainer did not write it. Use it with its own: "
-            f"train_net.py --eval-only --config-file FILE MODEL.WEIGHTS {file}"
-        )
-    cfg = parse_config(content["config"], file)
-    cfg.MODEL.WEIGHTS = str(file)
-    return cfg
+def _opened(file: Path, source: str = "") -> Checkpoint:
+    content = read_checkpoint(file)
+    return Checkpoint(source or str(file), file, content, guess_conventions(file, content))

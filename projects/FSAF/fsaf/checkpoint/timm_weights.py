@@ -9,7 +9,7 @@ import torch
 from detectron2.modeling import build_backbone
 from torch import Tensor, nn
 
-from ..config import load_config
+from ..config import as_overrides, load_config
 from ..errors import UserError, some_of
 from ..modeling.backbones import pretrained_parts
 
@@ -58,8 +58,7 @@ def card_beside(file: Path) -> Card | None:
 @torch.no_grad()
 def from_timm(weights: dict[str, Tensor], card: Card, file: Path) -> dict[str, Any]:
     """A checkpoint under our model's names, which Detectron2's own loader takes as well."""
-    cfg = load_config("fsaf_plus_R_18_small")
-    cfg.merge_from_list([item for pair in card.settings().items() for item in pair])
+    cfg = load_config("fsaf_plus_R_18_small", as_overrides(card.settings()))
     with torch.random.fork_rng([]):  # A run must not depend on whether it converts the weights.
         backbone = build_backbone(cfg).eval()
         theirs = _loaded_by_timm(weights, card, file)

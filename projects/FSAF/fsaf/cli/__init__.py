@@ -2,11 +2,14 @@
 
 import argparse
 import importlib
+import math
 import os
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from .. import __version__
-from ..console import reporting_mistakes, start_logging
+from ..console import reporting_mistakes, speaking
 from ..errors import require_detectron2
 
 DATA_HELP = "a dataset's folder, or its annotation file: COCO, Pascal VOC, YOLO or labelme"
@@ -22,7 +25,14 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         if output:
             sub.add_argument("--output", metavar="DIR", help="default: a new folder under runs/")
+        pair = ("KEY", "VALUE")
+        sub.add_argument("--set", nargs=2, action="append", default=[], metavar=pair, help="a key")
         return sub
+
+    def input_and_device(sub: argparse.ArgumentParser) -> None:
+        side = "the longer side of the network's input"
+        sub.add_argument("--image-size", type=_count, metavar="PIXELS", help=side)
+        sub.add_argument("--device", metavar="NAME", help="cpu, cuda or a GPU's number")
 
     def settings(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("rest", nargs="*", default=[], metavar="KEY VALUE", help="config settings")
@@ -47,6 +57,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--epochs", type=_count, metavar="N", help="passes over the data")
     train.add_argument("--resume", action="store_true", help="continue the run in --output")
+    train.add_argument("--batch", type=_count, metavar="N", help="images per step, on all GPUs")
+    train.add_argument(
+        "--minutes", type=_duration, metavar="N", help="end within this time, fully decayed"
+    )
+    input_and_device(train)
     cluster(train)
     settings(train)
 
@@ -54,6 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val (the default) or test")
+    input_and_device(evaluate)
     cluster(evaluate)
     settings(evaluate)
 
@@ -81,9 +97,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--classes", metavar="NAME,NAME", help="report only these classes")
     predict.add_argument("--no-draw", action="store_true", help="write no drawings")
-    predict.add_argument(
-        "--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a setting"
-    )
+    input_and_device(predict)
     predict.add_argument(
         "--show-levels", action="store_true", help="label each detection with its level and branch"
     )
@@ -113,6 +127,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _duration(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number above 0, not {text}")
+
+
 def _score(text: str) -> float:
     try:
         if 0 <= float(text) <= 1:
@@ -123,14 +144,14 @@ def _score(text: str) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = build_parser()
+    started, parser = time.time(), build_parser()
     # argparse does not collect the positional arguments that follow an option.
     args, stragglers = parser.parse_known_args(argv)
     if unknown := [word for word in stragglers if word.startswith("--")]:
         parser.error(f"unknown option {unknown[0]}; see fsaf {args.command} --help")
     args.rest = [*args.rest, *stragglers]
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report to its maker.
-    with reporting_mistakes():
+    args.started = started
+    with reporting_mistakes(), speaking():
         require_detectron2()
-        start_logging()
         importlib.import_module(f".commands.{args.command}", __name__).run(args)

@@ -1,19 +1,17 @@
-"""The options that several commands share."""
+"""The parsed arguments as the keywords of the Python functions."""
 
 from argparse import Namespace
-from itertools import count
-from pathlib import Path
+from typing import Any
 
-from ..training import Cluster
+from ..config import as_settings
 
-
-def output_folder(chosen: str | None, name: str) -> Path:
-    """The folder that the user chose, or a new one under runs/."""
-    if chosen:
-        return Path(chosen).expanduser()
-    candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(folder for folder in candidates if not folder.exists())
+CLUSTER = ("num_gpus", "num_machines", "machine_rank", "dist_url")
 
 
-def cluster_of(args: Namespace) -> Cluster:
-    return Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+def settings_of(args: Namespace) -> dict[str, Any]:
+    """From the trailing KEY VALUE pairs, and from --set."""
+    return as_settings(args.rest) | dict(args.set)
+
+
+def keywords(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names} | {"settings": settings_of(args)}

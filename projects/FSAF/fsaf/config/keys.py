@@ -3,8 +3,16 @@
 import torch
 from detectron2.config import CfgNode, get_cfg
 
+from .origin import changed_from_detectron2s, mark, start_tracking
+
 # The keys of SOLVER that are tuned together, each with the value that means "not stated".
 SCHEDULE_KEYS = {"IMS_PER_BATCH": 0, "BASE_LR": 0.0, "MAX_ITER": 0, "STEPS": (), "WARMUP_ITERS": 0}
+# The keys of FSAF_TRAINER: each one's own key, and the value that means "not stated".
+FOR_OUR_TRAINER = {
+    "SAMPLER_TRAIN": ("DATALOADER.SAMPLER_TRAIN", ""),
+    "LR_SCHEDULER_NAME": ("SOLVER.LR_SCHEDULER_NAME", ""),
+    "WEIGHT_DECAY": ("SOLVER.WEIGHT_DECAY", -1.0),
+}
 
 
 def default_device() -> str:
@@ -15,6 +23,7 @@ def add_keys(cfg: CfgNode) -> None:
     """Add this project's keys, with the paper's values. docs/configs.md explains each."""
     if "FSAF" in cfg.MODEL:
         return
+    assigned = changed_from_detectron2s(cfg)
     if cfg.MODEL.DEVICE == "cuda":
         cfg.MODEL.DEVICE = default_device()
 
@@ -38,6 +47,7 @@ def add_keys(cfg: CfgNode) -> None:
     fsaf.CLIP_BEFORE_NMS = False
     fsaf.PRECISION = "auto"
     fsaf.COMPILE = "auto"
+    fsaf.CUDA_GRAPHS = True
     fsaf.CLASS_NAMES = []  # filled in from the training data
 
     cfg.MODEL.TIMM = CfgNode({"NAME": ""})  # for build_timm_backbone
@@ -53,12 +63,17 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.SOLVER.PATIENCE = 0
     cfg.SOLVER.KEEP_CHECKPOINTS = 3
     cfg.SOLVER.REFERENCE = CfgNode(SCHEDULE_KEYS)
-    cfg.EXPLICIT_KEYS = []  # follow neither the batch nor a checkpoint
+    cfg.SOLVER.FINE_TUNING_LR_FACTOR = 0.1
+    cfg.FSAF_TRAINER = CfgNode({name: none for name, (_, none) in FOR_OUR_TRAINER.items()})
+    cfg.EXPLICIT_KEYS = []  # those that the user set
     cfg.INPUT.COLOR_JITTER = CfgNode({"BRIGHTNESS": 0.0, "CONTRAST": 0.0, "SATURATION": 0.0})
     cfg.INPUT.WINDOW = 0
     cfg.INPUT.TILE = -1  # follows the window
     cfg.INPUT.ENLARGE = True
     cfg.INPUT.SMALL_OBJECT_SIZE = 0
+
+    start_tracking(cfg)
+    mark(cfg, assigned, as_users=True)
 
 
 def default_config() -> CfgNode:

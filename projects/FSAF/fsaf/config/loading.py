@@ -1,7 +1,7 @@
 """Reading a config: by name, from a file, or from a checkpoint's text."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,8 @@ from detectron2.config import CfgNode
 
 from ..errors import UserError
 from .keys import default_config
-from .overrides import apply_overrides, flatten, set_key
-
-SHIPPED_CONFIGS = Path(__file__).parents[1] / "configs"
+from .origin import SHIPPED_CONFIGS, credit_recipes, start_tracking
+from .values import as_settings, flatten, put, typed
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -45,8 +44,10 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
     ) as error:
         raise UserError(f"{file} is not a config of plain YAML keys and values: {error}") from error
     for key, value in settings:
-        set_key(cfg, key, value, f"{file}: ")
-    apply_overrides(cfg, overrides)
+        put(cfg, key, typed(cfg, key, value, f"{file}: "))
+    credit_recipes(cfg, str(file))
+    for key, value in as_settings(overrides).items():
+        put(cfg, key, typed(cfg, key, value))
     return cfg
 
 
@@ -61,11 +62,21 @@ def _code_in_yaml(file: Path, error: yaml.MarkedYAMLError) -> str:
 
 
 def parse_config(text: str, source: Path) -> CfgNode:
-    """A config that training wrote, set to run on this machine's device."""
+    """A config that training wrote, frozen, and set to run on this machine's device."""
     cfg = default_config()
     known = dict(flatten(cfg))
     for key, value in flatten(yaml.safe_load(text)):
-        # Other versions of Detectron2, and other projects, add keys that this one does not read.
-        if key != "MODEL.DEVICE" and key in known:
-            set_key(cfg, key, value, f"{source}: ")
+        if key != "MODEL.DEVICE":  # Other versions of Detectron2, and users, add keys of their own.
+            put(cfg, key, typed(cfg, key, value, f"{source}: ") if key in known else value)
+    start_tracking(cfg)
+    cfg.freeze()
+    return cfg
+
+
+def variant(cfg: CfgNode, settings: Mapping[str, Any]) -> CfgNode:
+    """A frozen copy with other values, to build one of Detectron2's parts from."""
+    cfg = cfg.clone()
+    for key, value in settings.items():
+        put(cfg, key, typed(cfg, key, value))
+    cfg.freeze()
     return cfg

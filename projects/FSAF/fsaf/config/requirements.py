@@ -7,7 +7,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..errors import UserError
-from .overrides import setting
+from .values import setting
 
 # A test of a key's value, and what to say that the value must be.
 Requirement = tuple[Callable[[Any], bool], str]

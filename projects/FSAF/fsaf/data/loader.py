@@ -1,19 +1,16 @@
 """Data loaders. A training batch depends on the seed and the step alone, so a run can resume."""
 
 import itertools
+import secrets
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
-import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
     DatasetFromList,
     MapDataset,
-    MetadataCatalog,
 )
-from detectron2.data.build import filter_images_with_only_crowd_annotations
 from detectron2.data.samplers import (
     GroupedBatchSampler,
     InferenceSampler,
@@ -23,11 +20,12 @@ from detectron2.data.samplers import (
 from detectron2.utils import comm
 from torch.utils.data import DataLoader, Dataset
 
-from ..errors import UserError
-from .batching import equal_batches
-from .catalog import Record, records_of, registered_name
+from ..runtime import own_numpy_generator
+from .batching import PIXELS_PER_BATCH, equal_batches
+from .catalog import Record
 from .mapper import Mapper
-from .workers import Loader, ready_to_send
+from .sources import images_to_learn_from, source_of
+from .workers import Loader
 
 SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler", "ObjectSampler")
 BACKGROUND_WORTH = 0.3  # in objects of an average class
@@ -38,7 +36,7 @@ class TrainingBatches:
     """This process's endless batches, from step `start` on."""
 
     def __init__(self, cfg: CfgNode, records: list[Record]) -> None:
-        self.seed = cfg.SEED if cfg.SEED >= 0 else int(comm.shared_random_seed())
+        self.seed = cfg.SEED if cfg.SEED >= 0 else comm.all_gather(secrets.randbelow(2**31))[0]
         self.start = 0
         self._size = cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
         grouped = cfg.DATALOADER.ASPECT_RATIO_GROUPING
@@ -82,29 +80,28 @@ class _Augmented(Dataset[Record]):
 
     def __getitem__(self, draw: Draw) -> Record:
         index, seed = draw
-        np.random.seed(seed)  # Detectron2's augmentations draw from NumPy's global generator.
-        return ready_to_send(self._mapper(self._records[index]))
+        with own_numpy_generator(seed):  # Detectron2's augmentations draw from the global one.
+            return self._mapper(self._records[index])
 
 
 def training_records(cfg: CfgNode) -> list[Record]:
-    records = [r for entry in cfg.DATASETS.TRAIN for r in _records(cfg, entry, "train")]
-    if not any(not a.get("iscrowd") for r in records for a in r.get("annotations", [])):
-        raise UserError(
-            f"DATASETS.TRAIN, {list(cfg.DATASETS.TRAIN)}, holds no boxes to learn from."
-        )
-    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        return filter_images_with_only_crowd_annotations(records)
-    return records
+    records = [r for entry in cfg.DATASETS.TRAIN for r in source_of(cfg, entry, "train").records]
+    return images_to_learn_from(records, cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS)
 
 
 def test_records(cfg: CfgNode, entry: str) -> list[Record]:
-    return _records(cfg, entry, "val")
+    return source_of(cfg, entry, "val").records
 
 
 def build_train_loader(cfg: CfgNode) -> DataLoader[Record]:
     records = training_records(cfg)
     images = _Augmented(records, Mapper(cfg, training=True))
-    return Loader(cfg, images, TrainingBatches(cfg, records))
+    return Loader(cfg, images, TrainingBatches(cfg, records), _batch_bytes(cfg))
+
+
+def _batch_bytes(cfg: CfgNode) -> int:
+    side = cfg.INPUT.WINDOW or cfg.INPUT.MAX_SIZE_TRAIN
+    return 3 * side**2 * cfg.SOLVER.IMS_PER_BATCH // comm.get_world_size()
 
 
 def build_test_loader(cfg: CfgNode, entry: str) -> DataLoader[Record]:
@@ -114,18 +111,9 @@ def build_test_loader(cfg: CfgNode, entry: str) -> DataLoader[Record]:
     # Where a record states no size, one too large to share a batch stands in.
     sizes = [mapper.test_size(records[index]) or (2**16, 2**16) for index in share]
     batches = [[share[n] for n in batch] for batch in equal_batches(sizes, 32, cfg.MODEL.DEVICE)]
-    return Loader(cfg, MapDataset(DatasetFromList(records, copy=False), mapper), batches)
-
-
-def _records(cfg: CfgNode, entry: str, split: str) -> list[Record]:
-    name = registered_name(entry, split, cfg.MODEL.FSAF.CLASS_NAMES)
-    try:
-        return records_of(name)
-    except FileNotFoundError as error:
-        images = MetadataCatalog.get(name).get("image_root")
-        raise UserError(
-            f"The dataset {name} needs {Path(error.filename).absolute()}"
-            + (f", and its images in {Path(images).absolute()}" if images else "")
-            + ". Put them there, or point $DETECTRON2_DATASETS at the folder that holds coco/, or "
-            "set DATASETS.TRAIN and DATASETS.TEST to the paths of your own annotation files."
-        ) from error
+    return Loader(
+        cfg,
+        MapDataset(DatasetFromList(records, copy=False), mapper),
+        batches,
+        3 * PIXELS_PER_BATCH["cuda"],
+    )

@@ -4,15 +4,17 @@ import os
 import signal
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.data.build import trivial_batch_collator
 from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from ..runtime.memory import has_shared_memory
 from .catalog import Record
 
 _KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")  # macOS does not
@@ -24,12 +26,17 @@ class Loader(DataLoader[Record]):
     Terminals and schedulers signal every process of a job, but its last step needs the workers.
     """
 
-    def __init__(self, cfg: CfgNode, images: Dataset[Record], batches: Iterable[Any]) -> None:
+    def __init__(
+        self, cfg: CfgNode, images: Dataset[Record], batches: Iterable[Any], batch_bytes: int
+    ) -> None:
+        workers = cfg.DATALOADER.NUM_WORKERS
+        # Each worker of each process keeps two batches ready, and prepares a third.
+        shared = has_shared_memory(3 * workers * comm.get_local_size() * batch_bytes)
         super().__init__(
             images,
             batch_sampler=batches,
-            num_workers=cfg.DATALOADER.NUM_WORKERS,
-            collate_fn=trivial_batch_collator,
+            num_workers=workers,
+            collate_fn=partial(_ready_to_send, shared=shared),
             pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",
             worker_init_fn=_listen_to_parent,
             generator=torch.Generator(),  # or starting it would draw from training's
@@ -57,20 +64,29 @@ def _listen_to_parent(worker: int) -> None:
         threading.Thread(target=exit_when_told, daemon=True).start()
 
 
-def ready_to_send(entry: Record) -> Record:
-    """In a worker, with its "instances" by value: sharing a tensor costs more than a few boxes."""
-    return entry | {"instances": _ByValue(entry["instances"])} if get_worker_info() else entry
+def _ready_to_send(batch: list[Record], shared: bool) -> list[Record]:
+    """Boxes go by value, as sharing them costs more. So do images, unless they can be `shared`."""
+    if not get_worker_info():
+        return batch
+    keys = {"instances"} if shared else {"instances", "image"}
+    return [entry | {key: _ByValue(entry[key]) for key in keys & entry.keys()} for entry in batch]
 
 
 class _ByValue:
-    """Arrives as the `Instances` that it holds."""
+    """Arrives as the tensor or the `Instances` that it holds, through a pipe."""
 
-    def __init__(self, instances: Instances) -> None:
-        self._instances = instances
+    def __init__(self, value: Instances | torch.Tensor) -> None:
+        self._value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        x = self._instances
+        x = self._value
+        if isinstance(x, torch.Tensor):
+            return _as_image, (x.permute(1, 2, 0).numpy(),)
         return _as_instances, (x.image_size, x.gt_boxes.tensor.numpy(), x.gt_classes.numpy())
+
+
+def _as_image(pixels: np.ndarray) -> torch.Tensor:
+    return torch.tensor(pixels).permute(2, 0, 1)
 
 
 def _as_instances(size: tuple[int, int], boxes: np.ndarray, classes: np.ndarray) -> Instances:

@@ -8,7 +8,8 @@ from detectron2.data import MetadataCatalog
 from detectron2.structures import BoxMode
 from detectron2.utils.file_io import PathManager
 
-from ..data.catalog import Record, records_of
+from ..data.catalog import Record
+from ..data.sources import records_of
 
 
 class Detections(NamedTuple):

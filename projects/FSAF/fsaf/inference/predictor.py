@@ -18,13 +18,12 @@ from ..data.mapper import Mapper
 from ..errors import UserError, some_of
 from .detector import as_detector, batches_for
 from .drawing import draw_detections
-from .loading import load_model
+from .loading import UNVALIDATED_THRESHOLD, load_model
 from .threads import map_ahead, map_as_they_come
 from .tiling import merge_views, views_of
 
 AnyImage = str | Path | np.ndarray | Image.Image
 
-UNVALIDATED_THRESHOLD = 0.4
 USUAL_LIMIT = 100  # detections per image
 # The limit on detections still applies below this score, or a threshold of 0 would give every cell.
 WEAKEST_OBJECT = 0.1
@@ -47,6 +46,7 @@ class Predictor:
         settings: config keys to change, such as {"TEST.AUG.ENABLED": True, "MODEL.DEVICE": "cpu"}.
         tile: cut an image with a longer side than this into overlapping tiles of that side.
         classes: the names of the only classes to report.
+        image_size: the longer side of the network's input, in place of the model's own.
     """
 
     def __init__(
@@ -57,8 +57,9 @@ class Predictor:
         tile: int | None = None,
         *,
         classes: str | Sequence[str] | None = None,
+        image_size: int | None = None,
     ) -> None:
-        loaded = load_model(model, settings or {})
+        loaded = load_model(model, settings or {}, image_size)
         self.model, self.cfg = loaded.model, (cfg := loaded.cfg)
         self.class_names: list[str] = list(cfg.MODEL.FSAF.CLASS_NAMES)
         stored, keys = loaded.display_threshold, cfg.MODEL.RETINANET
@@ -73,7 +74,11 @@ class Predictor:
         self.tile, self.shows_progress = tile, False
         self._classes = None if classes is None else _class_numbers(classes, self.class_names)
         # A weak piece in one tile may complete a strong one in the next.
-        self.model.set_score_threshold(min(self.threshold, keys.SCORE_THRESH_TEST if tile else 1))
+        lowest = min(self.threshold, keys.SCORE_THRESH_TEST if tile else 1)
+        if hasattr(self.model, "set_score_threshold"):
+            self.model.set_score_threshold(lowest)
+        else:  # a model of the user's, on Detectron2's `DenseDetector`
+            self.model.test_score_thresh = lowest
         if not _limit_was_chosen(cfg) and hasattr(self.model, "keep_all_above"):
             self.model.keep_all_above(max(self.threshold, WEAKEST_OBJECT))
 

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
+from detectron2.layers import shapes_to_tensor
+from detectron2.structures import ImageList
 from torch import Tensor
 
 from ..errors import UserError
@@ -29,6 +31,10 @@ class Images(NamedTuple):
 
 def pad_images(inputs: Inputs, multiple: int, device: torch.device) -> Images:
     images = [entry["image"] for entry in inputs]
+    if torch.jit.is_tracing():  # Detectron2's own padding keeps the sizes free in a trace.
+        padded = ImageList.from_tensors([image.to(device) for image in images], multiple)
+        traced = torch.stack([shapes_to_tensor(list(image.shape[-2:])) for image in images])
+        return Images(padded.tensor, traced.to(device))
     sizes = [tuple(image.shape[-2:]) for image in images]
     multiple = max(multiple, 1)
     height, width = (-(-max(side) // multiple) * multiple for side in zip(*sizes, strict=True))

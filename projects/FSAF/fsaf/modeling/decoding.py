@@ -1,10 +1,12 @@
 """From dense predictions to detections: the best of each level, then one NMS over them all."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
+from torch.nn.functional import pad
 from torchvision.ops import batched_nms
 
 from .structures import Candidates, level_number
@@ -17,10 +19,15 @@ def best_pairs(values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     num_classes = values.shape[-1]
     # The best pairs lie at the positions with the best maxima, so only those need a search.
     best_per_position = values.amax(-1).float()
-    shortlist = best_per_position.topk(min(count, values.shape[1]), sorted=False).indices
+    shortlist = best_per_position.topk(_at_most(values.shape[1], count), sorted=False).indices
     pairs = rows_at(values, shortlist).flatten(1).float()
-    best, index = pairs.topk(min(count, pairs.shape[1]), sorted=False)
+    best, index = pairs.topk(_at_most(pairs.shape[1], count), sorted=False)
     return shortlist.gather(1, index // num_classes), index % num_classes, best
+
+
+def _at_most(size: Any, limit: int) -> Any:
+    """In a TorchScript trace a size is a tensor, whose comparison would be frozen."""
+    return size.clamp(max=limit) if isinstance(size, Tensor) else min(limit, size)
 
 
 def rows_at(values: Tensor, positions: Tensor) -> Tensor:
@@ -71,7 +78,8 @@ def detections(
     for size, boxes, scores, classes, levels, anchor_free in zip(
         image_sizes, *candidates, strict=True
     ):
-        count = int((scores > score_threshold).sum())
+        count: Any = (scores > score_threshold).sum()
+        count = count if torch.jit.is_tracing() else int(count)
         if scores[0].isnan():  # NaN sorts first
             raise FloatingPointError("The model's scores are NaN: its training has diverged.")
         kept = suppress(
@@ -104,7 +112,9 @@ def suppress(
     """
     # torchvision keeps classes apart by shifting their boxes. That lets boxes with negative
     # coordinates suppress another class's, and in float32 it blurs the boxes of the later classes.
-    boxes, scores = boxes.double() - (boxes.min() if len(boxes) else 0), scores.double()
+    boxes, scores = boxes.double() - pad(boxes.flatten(), (0, 1)).min(), scores.double()
+    if torch.jit.is_tracing():  # which would freeze the loop
+        return batched_nms(boxes, scores, classes, iou)[:limit]
     # NMS is quadratic, and a box's fate depends on better boxes alone: stop when enough survive.
     strong = int((scores > unlimited_above).sum()) if unlimited_above < 1 else 0
     count = max(10 * limit, strong)

@@ -35,7 +35,10 @@ class WeightsGuard:
     def release_if_learning(self) -> None:
         """Training makes the weights the model's own. Losses without gradients do not."""
         if torch.is_grad_enabled():
-            self.unfilled = self.unused = ()
+            self.release()
+
+    def release(self) -> None:
+        self.unfilled = self.unused = ()
 
     def check(self) -> None:
         if self.unfilled:

@@ -8,10 +8,11 @@ from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, detector_postproc
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..runtime import GraphCache, autocast, speed_up_layers
+from ..runtime import autocast, autocast_to, speed_up_layers
 from .anchor_branch import AnchorBranch, AnchorPredictions, anchor_grids
 from .batch import Images, Inputs, pad_images, pad_objects
 from .decoding import clipped, detections, may_hide_more, merge
+from .fast_prediction import FastPrediction
 from .guard import WeightsGuard
 from .head import FSAFHead
 from .losses import FocalLoss
@@ -37,6 +38,7 @@ class FSAF(RetinaNet):
         clip_before_nms: bool = False,
         precision: str = "auto",
         compile_prediction: bool = False,
+        cuda_graphs: bool = True,
         **kwargs: Any,
     ) -> None:
         """Takes RetinaNet's arguments, with `Towers` as its `head`, and:
@@ -45,8 +47,9 @@ class FSAF(RetinaNet):
             fsaf_head: the anchor-free branch, or None for RetinaNet's alone.
             bottom_up_path: a module between the pyramid and the towers.
             clip_before_nms: whether NMS compares only the parts of boxes inside the image.
-            precision: the network's number type: "auto", "bfloat16" or "float32".
+            precision: the network's number type: "auto", "bfloat16", "float16" or "float32".
             compile_prediction: whether `find_candidates` is compiled at its first call.
+            cuda_graphs: whether prediction may be recorded and replayed on a GPU.
         """
         super().__init__(**kwargs)
         self.fsaf_head = fsaf_head
@@ -65,7 +68,7 @@ class FSAF(RetinaNet):
         self.precision = precision
         self.unlimited_above = 1.0
         self.weights_guard = WeightsGuard(self)
-        self.prediction_graphs = GraphCache(compiled=compile_prediction)
+        self.fast_prediction = FastPrediction(compile_prediction, cuda_graphs)
         speed_up_layers(self, precision)
 
     @classmethod
@@ -81,9 +84,7 @@ class FSAF(RetinaNet):
         per_level = self.test_topk_candidates
         with torch.no_grad():
             while True:
-                candidates = self.prediction_graphs(
-                    self, self.find_candidates, images, per_level, variant=self.precision
-                )
+                candidates = self.fast_prediction(self, images, per_level)
                 if not may_hide_more(candidates, per_level, self.unlimited_above):
                     break
                 per_level *= 16
@@ -96,6 +97,11 @@ class FSAF(RetinaNet):
             self.unlimited_above,
         )
         return [{"instances": _rescaled(*pair)} for pair in zip(found, batched_inputs, strict=True)]
+
+    @property
+    def steps_on_tensors(self) -> bool:
+        """Whether `training_batch` and `compute_losses` are all that `forward` does in training."""
+        return getattr(self.forward, "__func__", None) is FSAF.forward
 
     def set_score_threshold(self, threshold: float) -> None:
         self.test_score_thresh = threshold
@@ -114,10 +120,11 @@ class FSAF(RetinaNet):
         """The paper's total, L = L_ab + λ (L_af_cls + L_af_reg), term by term."""
         anchor_based, anchor_free = self.predict_densely(images)
         losses: dict[str, Tensor] = {}
-        if self.anchor_branch and anchor_based:
-            losses |= self.anchor_branch.losses(anchor_based, objects)
-        if self.fsaf_head and anchor_free:
-            losses |= self.fsaf_head.compute_losses(anchor_free, objects)
+        with autocast_to(self.device, torch.float32):
+            if self.anchor_branch and anchor_based:
+                losses |= self.anchor_branch.losses(anchor_based, objects)
+            if self.fsaf_head and anchor_free:
+                losses |= self.fsaf_head.compute_losses(anchor_free, objects)
         return losses
 
     @torch.no_grad()

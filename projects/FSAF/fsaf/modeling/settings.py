@@ -5,7 +5,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import Backbone, RetinaNet, build_backbone
+from detectron2.modeling import BACKBONE_REGISTRY, Backbone, RetinaNet, build_backbone
 
 from ..config import (
     FRACTION,
@@ -13,8 +13,8 @@ from ..config import (
     POSITIVE,
     Requirement,
     check_settings,
-    editable_copy,
     one_of,
+    variant,
 )
 from ..errors import UserError
 from ..runtime import COMPILE_MODES, PRECISIONS
@@ -36,10 +36,8 @@ def model_arguments(cfg: CfgNode) -> dict[str, Any]:
     check_model_settings(cfg)
     cfg = with_anchors_for_levels(cfg)
     # RetinaNet also builds a head of its own, which fails on GroupNorm in Detectron2 0.6.
-    without_norm = cfg.clone()
-    without_norm.MODEL.RETINANET.NORM = ""
     try:
-        arguments = RetinaNet.from_config(without_norm)
+        arguments = RetinaNet.from_config(variant(cfg, {"MODEL.RETINANET.NORM": ""}))
     except KeyError:
         level_shapes(cfg, build_backbone(cfg))  # explains it, if the cause is a missing level
         raise
@@ -53,6 +51,7 @@ def model_arguments(cfg: CfgNode) -> dict[str, Any]:
         "clip_before_nms": fsaf.CLIP_BEFORE_NMS,
         "precision": fsaf.PRECISION,
         "compile_prediction": fsaf.COMPILE == "always",
+        "cuda_graphs": fsaf.CUDA_GRAPHS,
     }
 
 
@@ -66,6 +65,7 @@ def check_model_settings(cfg: CfgNode) -> None:
                 lambda on: on or cfg.MODEL.FSAF.ANCHOR_BASED,
                 "True when MODEL.FSAF.ANCHOR_BASED is False",
             ),
+            "MODEL.BACKBONE.NAME": one_of(name for name, _ in BACKBONE_REGISTRY),
             "MODEL.FSAF.SELECTION": one_of(name for name, _ in SELECTION_REGISTRY),
             "MODEL.FSAF.EFFECTIVE_SCALE": (lambda scale: 0 < scale <= 1, "above 0 and at most 1"),
             "MODEL.FSAF.IGNORE_SCALE": FRACTION,
@@ -101,8 +101,7 @@ def check_model_settings(cfg: CfgNode) -> None:
 
 
 def with_anchors_for_levels(cfg: CfgNode) -> CfgNode:
-    """An unfrozen copy whose anchor sizes fit its levels, when a level was added or removed."""
-    cfg = editable_copy(cfg)
+    """A config whose anchor sizes fit its levels, when a level was added or removed."""
     anchors, levels = cfg.MODEL.ANCHOR_GENERATOR, cfg.MODEL.RETINANET.IN_FEATURES
     if len(anchors.SIZES) in (1, len(levels)):
         return cfg
@@ -113,8 +112,7 @@ def with_anchors_for_levels(cfg: CfgNode) -> CfgNode:
             f"MODEL.ANCHOR_GENERATOR.SIZES has {len(anchors.SIZES)} lists of sizes, but "
             f"MODEL.RETINANET.IN_FEATURES has {len(levels)} levels. Give one list per level."
         )
-    anchors.SIZES = [stock[level] for level in levels]
-    return cfg
+    return variant(cfg, {"MODEL.ANCHOR_GENERATOR.SIZES": [stock[level] for level in levels]})
 
 
 def level_shapes(cfg: CfgNode, backbone: Backbone) -> list[ShapeSpec]:

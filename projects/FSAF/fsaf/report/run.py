@@ -17,15 +17,21 @@ REPORT_FILE = "report.html"
 BEST_ANALYSIS_FILE = "analysis_best.json"  # of the validation that gave model_best.pth
 
 
-def write_report(folder: Path, evaluations: Mapping[str, Path], weights: str = "") -> None:
+def write_report(
+    folder: Path,
+    evaluations: Mapping[str, Path],
+    weights: str = "",
+    best: tuple[int, float] | None = None,
+) -> None:
     """Write the page, and the plots of training as files too.
 
     Args:
         evaluations: each dataset's name, and the folder that its evaluator wrote.
         weights: the checkpoint that was evaluated. Without one, the page is of the run's best.
+        best: the steps done and the AP of the run's best checkpoint.
     """
-    log = read_log(folder)
-    progress, levels = plot_progress(log), plot_levels(folder, log)
+    log = {} if weights else read_log(folder)
+    progress, levels = plot_progress(log), {} if weights else plot_levels(folder, log)
     for name, content in (progress | levels).items():
         write_bytes(folder / "plots" / f"{name}.png", content)
     name = ANALYSIS_FILE if weights else BEST_ANALYSIS_FILE
@@ -39,22 +45,21 @@ def write_report(folder: Path, evaluations: Mapping[str, Path], weights: str = "
         folder / REPORT_FILE,
         title=folder.absolute().name,
         weights=weights or folder / (BEST if analyses else FINAL),
-        trend=None if weights else _trend(log),
+        trend=_trend(log, *best) if best else None,
         analyses=analyses,
         progress=progress,
         levels=levels,
     )
 
 
-def _trend(log: Log) -> dict[str, Any] | None:
+def _trend(log: Log, best_step: int, best_ap: float) -> dict[str, Any] | None:
     aps = series(log, ap_key(log))
     if not aps:
         return None
     *earlier, last = aps
-    best = max(reversed(aps), key=aps.__getitem__)
     return {
-        "best_step": best,
-        "best_ap": aps[best],
+        "best_step": best_step,
+        "best_ap": best_ap,
         "last_step": last,
         "last_ap": aps[last],
         "last_gain": aps[last] - aps[earlier[-1]] if earlier else None,

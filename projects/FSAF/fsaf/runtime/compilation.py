@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from .private import has_triton, mark_dynamic, tree_leaves
 
 COMPILE_MODES = ("auto", "always", "never")
 # Compiling takes up to a few minutes and saves a few milliseconds per megapixel of training.
@@ -19,23 +20,21 @@ def should_compile(mode: str, device: torch.device, pixels: float) -> bool:
         return mode == "always"
     if device.type != "cuda" or pixels < PIXELS_THAT_REPAY_COMPILING:
         return False
-    from torch.utils._triton import has_triton
-
     return has_triton() and shutil.which("gcc") is not None  # Triton builds its launchers in C.
 
 
-def compile_for_any_size(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def compile_for_any_size(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function(images, *rest)` once, for every image size and count of objects.
 
     Left to itself the compiler would start over each time that it saw another of them vary.
     """
-    compiled = torch.compile(function, **options)
+    compiled = torch.compile(function)
 
     def call(images: Any, *rest: Any) -> Any:
-        torch._dynamo.maybe_mark_dynamic(images.pixels, [2, 3])
+        mark_dynamic(images.pixels, [2, 3])
         for per_object in tree_leaves(rest):
             if isinstance(per_object, Tensor):
-                torch._dynamo.maybe_mark_dynamic(per_object, 1)
+                mark_dynamic(per_object, 1)
         return compiled(images, *rest)
 
     return call

@@ -1,13 +1,13 @@
-"""A faster convolution layer. Its parameters, their names and their gradients stay the same."""
+"""Faster layers. Their parameters, their names and their gradients stay the same."""
 
 from dataclasses import dataclass
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import group_norm, pad
 
-from . import winograd
+from . import private, winograd
 
 FLOATS_PER_REGISTER = 16  # with AVX-512
 
@@ -24,14 +24,14 @@ class FastConv2d(Conv2d):
     fixed_bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fixed_weight is None or self.training:
+        if self.fixed_weight is None or self.training or torch.jit.is_tracing():
             weight, bias = self.prepared(torch.is_autocast_enabled(x.device.type))
         else:
             weight, bias = self.fixed_weight, self.fixed_bias
         if self.may_use_winograd and not _is_tracing() and winograd.pays(x, weight):
             x = winograd.convolve(x, weight, bias)
         else:
-            x = self._conv_forward(x, weight, bias)
+            x = private.convolve(self, x, weight, bias)
         if weight.shape[0] > self.out_channels:
             x = x[:, : self.out_channels]
         if self.norm is not None and not isinstance(self.norm, FrozenBatchNorm2d):
@@ -51,6 +51,20 @@ class FastConv2d(Conv2d):
             weight = pad(weight, (0, 0, 0, 0, 0, 0, 0, extra))
             bias = None if bias is None else pad(bias, (0, extra))
         return weight, bias
+
+
+class FastGroupNorm(nn.GroupNorm):
+    """Stays in half precision, where CUDA's autocast would cast to float32 and back.
+
+    The kernel takes its statistics in float32 either way.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cuda and self.affine):
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
+            return group_norm(x, self.num_groups, weight, bias, self.eps)
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,8 @@ def speed_up_layers(model: nn.Module, precision: str = "auto") -> None:
     # It rounds a few times more coarsely, and has been timed only on MKL's matrix products.
     allowed = precision == "auto" and torch.backends.mkl.is_available()
     for module in model.modules():
+        if type(module) is nn.GroupNorm:
+            module.__class__ = FastGroupNorm
         if isinstance(module, nn.Conv2d):
             _avoid_narrow_strides(module)
         if type(module) not in (Conv2d, nn.Conv2d):

@@ -2,13 +2,16 @@
 
 import ctypes
 import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 from ..errors import UserError
 
+SHARED_MEMORY = Path("/dev/shm")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -24,13 +27,21 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def has_shared_memory(size: int) -> bool:
+    """Whether /dev/shm has room for twice this many bytes. Docker's has 64 MB by default."""
+    return not SHARED_MEMORY.is_dir() or shutil.disk_usage(SHARED_MEMORY).free > 2 * size
+
+
+def is_lack_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "ALLOC_FAILED")  # cuDNN, cuBLAS and capture have words of their own
+    return isinstance(error, torch.OutOfMemoryError) or any(x in str(error) for x in signs)
+
+
 @contextmanager
 def explaining_lack_of_memory(cure: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # cuDNN, cuBLAS and graph capture report it in words of their own.
-        signs = ("out of memory", "ALLOC_FAILED")
-        if isinstance(error, torch.OutOfMemoryError) or any(x in str(error) for x in signs):
+        if is_lack_of_memory(error):
             raise UserError(f"The GPU ran out of memory. {cure}") from error
         raise

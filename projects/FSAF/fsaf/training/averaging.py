@@ -1,4 +1,4 @@
-"""A running average of the weights, which validation and checkpoints take in their place."""
+"""An exponential moving average (EMA) of the weights, for validation and checkpoints."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,8 @@ import torch
 from detectron2.engine import HookBase
 from torch import Tensor, nn
 
+from ..runtime.private import lerp_all
+
 PERIOD = 4  # steps between updates, each of which reads and writes all the weights
 SPAN = 1 / 9  # about this share of the steps so far counts
 
@@ -16,7 +18,8 @@ class WeightAverage(HookBase):
     """It and the model trade values in place, since CUDA graphs read weights by address."""
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
-        self._weights: list[Tensor] = [x for x in model.parameters() if enabled and x.requires_grad]
+        named = {name: x for name, x in model.named_parameters() if enabled and x.requires_grad}
+        self._names, self._weights = list(named), list[Tensor](named.values())
         self._others: list[Tensor] = []  # the average; while it is in use, the trained weights
         self._in_use = False
 
@@ -27,7 +30,7 @@ class WeightAverage(HookBase):
         if share >= 1 or not self._others:
             self._others = [weight.clone() for weight in self._weights]
         elif done % PERIOD == 0:
-            torch._foreach_lerp_(self._others, self._weights, share)
+            lerp_all(self._others, self._weights, share)
 
     def after_train(self) -> None:
         self._use(True)  # for the program that goes on with the model
@@ -54,10 +57,13 @@ class WeightAverage(HookBase):
             self._in_use = wanted
 
     def state_dict(self) -> dict[str, Any]:
-        return {"others": self._others, "in_use": self._in_use} if self._others else {}
+        others = dict(zip(self._names, self._others, strict=False))
+        return {"others": others, "in_use": self._in_use} if others else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._weights:  # Otherwise averaging is now off, and the run goes on from the average.
-            pairs = zip(state["others"], self._weights, strict=True)
-            self._others = [other.to(weight.device) for other, weight in pairs]
-            self._in_use = state["in_use"]
+        # A weight that was frozen until now is its own average.
+        pairs = zip(self._names, self._weights, strict=True)
+        self._others = [
+            state["others"].get(n, x).detach().to(x.device, copy=True) for n, x in pairs
+        ]
+        self._in_use = state["in_use"] and bool(self._others)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -17,15 +18,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from ..console import MISTAKES, explain, start_logging
+from ..console import MISTAKES, explain, speaking
 from ..errors import Interrupted, UserError
+from ..runtime import private
+from ..runtime.memory import has_shared_memory
 from .interruption import SIGNALS
 
 Job = Callable[[], None]
 PATIENCE_FOR_PEERS = timedelta(minutes=30)
+NCCL_SHARED_BYTES = 2**26  # for each process, with room to spare
 SECONDS_TO_END = 30  # for the others to finish writing, once one process has failed
 
 
@@ -38,24 +41,30 @@ class Cluster:
     machine_rank: int = 0
     url: str = "auto"
 
-    def run(self, job: Job, cfg: CfgNode) -> None:
+    @property
+    def processes(self) -> int:
+        return self.gpus_per_machine * self.machines
+
+    def run(self, job: Job, device: str) -> None:
         """Call `job` in each process. With several, it must be possible to pickle it."""
-        self._check(cfg.MODEL.DEVICE)
-        if self.gpus_per_machine * self.machines == 1:
-            _run_job(job, cfg)
+        self.check(device)
+        if self.processes == 1:
+            job()
             return
         with tempfile.TemporaryDirectory() as scratch:
             url = Path(scratch, "rendezvous").as_uri() if self.url == "auto" else self.url
-            self._supervise((self, url, job, cfg, Path(scratch)), Path(scratch))
+            # In a file: as an argument its tensors would go through /dev/shm, which may be tiny.
+            Path(scratch, "job").write_bytes(pickle.dumps(job))
+            self._supervise((self, url, device, Path(scratch)), Path(scratch))
 
-    def _check(self, device: str) -> None:
+    def check(self, device: str) -> None:
         if min(self.gpus_per_machine, self.machines) < 1:
             raise UserError("--num-gpus and --num-machines must be at least 1, on a CPU too.")
         if not 0 <= self.machine_rank < self.machines:
             raise UserError(f"--machine-rank must be from 0 to {self.machines - 1}.")
         if self.machines > 1 and self.url == "auto":
             raise UserError("Several machines need --dist-url tcp://FIRST_MACHINE:PORT.")
-        if self.gpus_per_machine * self.machines == 1:
+        if self.processes == 1:
             return
         if device not in ("cpu", "cuda"):
             raise UserError(f"For several processes, MODEL.DEVICE is cuda or cpu, not {device}.")
@@ -65,7 +74,7 @@ class Cluster:
             units = "GPUs" if device == "cuda" else "cores, as MODEL.DEVICE is cpu"
             raise UserError(
                 f"--num-gpus is {self.gpus_per_machine}, but this machine has {present} {units}. "
-                "Leave the option out: one device takes the same batch, in several passes."
+                "Leave the option out: one device takes the same batch, in micro-batches."
             )
 
     def _supervise(self, arguments: tuple[Any, ...], reports: Path) -> None:
@@ -114,7 +123,9 @@ def _wait_for(processes: list[Any]) -> int:
 
 
 def _cause(code: int, reports: list[Path], received: list[int]) -> BaseException:
-    texts = {file.suffixes[0]: file.read_text() for file in reversed(reports)}  # each kind's first
+    texts = {
+        file.suffixes[0]: file.read_text("utf-8") for file in reversed(reports)
+    }  # each kind's first
     if ".mistake" in texts:
         return UserError(texts[".mistake"])
     if ".fault" in texts:
@@ -122,30 +133,32 @@ def _cause(code: int, reports: list[Path], received: list[int]) -> BaseException
     if received or (".interrupted" in texts and code > 0):
         number = received[0] if received else signal.SIGTERM
         return Interrupted(texts.get(".interrupted", "Interrupted."), number)
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "on another machine ended"
-    return UserError(f"A process {how}, so the others have stopped. A run goes on with --resume.")
+    if code < 0:
+        return UserError(
+            f"A process was killed by {signal.Signals(-code).name}, so the others have stopped. "
+            "A run goes on with --resume."
+        )
+    if ".contact" not in texts:
+        return UserError(f"A process exited with status {code}. A run goes on with --resume.")
+    return UserError(
+        "The processes lost contact. A run goes on with --resume. The error was:\n"
+        + texts[".contact"]
+    )
 
 
-def _run_job(job: Job, cfg: CfgNode) -> None:
-    rank = comm.get_rank()
-    log = Path(cfg.OUTPUT_DIR, f"log.txt.rank{rank}" if rank else "log.txt")
-    start_logging(log, speak=not rank)
-    job()
-
-
-def _run_process(
-    local_rank: int, cluster: Cluster, url: str, job: Job, cfg: CfgNode, reports: Path
-) -> None:
+def _run_process(local_rank: int, cluster: Cluster, url: str, device: str, scratch: Path) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # It also comes if the parent dies.
     try:
         with _without_standard_output():  # where gloo announces each connection
-            _join(local_rank, cluster, url, cfg.MODEL.DEVICE)
-        _run_job(job, cfg)
+            _join(local_rank, cluster, url, device)
+        with speaking(aloud=comm.is_main_process()):
+            pickle.loads((scratch / "job").read_bytes())()
         comm.synchronize()
         dist.destroy_process_group()
     except BaseException as error:
         kind, text = _classify(error)
-        (reports / f"{time.time_ns()}-{local_rank}.{kind}.report").write_text(text)
+        report = scratch / f"{time.time_ns()}-{local_rank}.{kind}.report"
+        report.write_text(text, "utf-8", "backslashreplace")
         sys.stdout.flush()
         os._exit(1)  # An orderly exit would wait for the processes that have gone.
 
@@ -156,6 +169,8 @@ def _join(local_rank: int, cluster: Cluster, url: str, device: str) -> None:
         multiprocessing.set_start_method("fork", force=True)
     if device == "cuda":
         torch.cuda.set_device(local_rank)
+        if not has_shared_memory(count * NCCL_SHARED_BYTES):  # NCCL would fail, or hang.
+            os.environ.setdefault("NCCL_SHM_DISABLE", "1")
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
     try:
         dist.init_process_group(
@@ -165,13 +180,15 @@ def _join(local_rank: int, cluster: Cluster, url: str, device: str) -> None:
             world_size=count * cluster.machines,
             rank=count * cluster.machine_rank + local_rank,
         )
+    except dist.DistBackendError:  # NCCL's own, which the address has no part in
+        raise
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"The processes could not meet at {url} ({str(error).splitlines()[0]}). Give "
             "--dist-url tcp://FIRST_MACHINE:PORT, with a port that is free."
         ) from error
-    comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(count)
-    comm._get_global_gloo_group()
+    private.group_local_processes(count)
+    private.host_group()
     comm.synchronize()
 
 
@@ -192,6 +209,7 @@ def _classify(error: BaseException) -> tuple[str, str]:
         return "interrupted", str(error) or "Interrupted."
     if isinstance(error, MISTAKES):
         return "mistake", explain(error)
+    # Often it only follows from another process's failure, whose own report then comes first.
     if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-        return "alone", ""
+        return "contact", f"{type(error).__name__}: {error}"
     return "fault", "".join(traceback.format_exception(error))

@@ -5,6 +5,7 @@ import math
 import torch
 from detectron2.engine import HookBase, hooks
 from detectron2.utils import comm
+from detectron2.utils.events import EventWriter
 from torch import Tensor
 
 from ..console import Progress
@@ -76,10 +77,18 @@ class PreciseBN(hooks.PreciseBN):
         self._data_iter = None
 
 
-class Writer(hooks.PeriodicWriter):
-    """Also writes before each checkpoint, and after each validation however soon the next is."""
+class Writer(HookBase):
+    """Detectron2's `PeriodicWriter`, which also writes before each checkpoint and validation.
 
-    _written = -1
+    It opens the writers' files only when training starts.
+    """
+
+    def __init__(self) -> None:
+        self._writers: list[EventWriter] = []
+        self._written = -1
+
+    def before_train(self) -> None:
+        self._writers = self.trainer.build_writers()
 
     def after_step(self) -> None:
         if (self.trainer.iter + 1) % WRITE_PERIOD == 0 or self.trainer.may_save():
@@ -87,8 +96,8 @@ class Writer(hooks.PeriodicWriter):
 
     def after_train(self) -> None:
         self._write()
-        for writer in self._writers:
-            writer.close()
+        while self._writers:
+            self._writers.pop().close()
 
     def _write(self) -> None:
         # Detectron2's printer divides by the number of steps since it last wrote.

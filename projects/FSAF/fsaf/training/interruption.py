@@ -12,6 +12,7 @@ import torch.distributed as dist
 from detectron2.utils import comm
 
 from ..errors import Interrupted
+from ..runtime.private import host_group
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Ctrl-C again after this long is the user insisting. Sooner, it is the same one passed on.
@@ -52,7 +53,7 @@ class Interruption:
         """It also finds out, by failing, that another process has died."""
         received = torch.tensor([self._received])
         if comm.get_world_size() > 1:  # on the host, so as not to wait for the GPU
-            dist.all_reduce(received, dist.ReduceOp.MAX, comm._get_global_gloo_group())
+            dist.all_reduce(received, dist.ReduceOp.MAX, host_group())
         self.agreed = int(received)
 
     def _receive(self, number: int, frame: Any) -> None:

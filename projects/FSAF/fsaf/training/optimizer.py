@@ -13,12 +13,11 @@ from torch import nn
 
 from ..modeling import FSAFHead
 from ..modeling.backbones import pretrained_depths
+from ..planning.schedule import FLAT_LINEAR, FLAT_SHARE
 from .muon import Muon
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "muon": Muon, "muon_head": Muon}
 NEW = -1  # in place of a depth, for a parameter that is not pretrained
-FLAT_LINEAR, FLAT_SHARE = "WarmupFlatLinearLR", 0.6
-LR_SCHEDULERS = ("WarmupMultiStepLR", "WarmupCosineLR", FLAT_LINEAR)
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
@@ -70,7 +69,8 @@ def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
         lengths=[FLAT_SHARE, 1 - FLAT_SHARE],
         interval_scaling=["rescaled", "rescaled"],
     )
+    warm_up = min(solver.WARMUP_ITERS / solver.MAX_ITER, 0.999)  # The course ends before 1.
     warmed = detectron2_solver.WarmupParamScheduler(
-        course, solver.WARMUP_FACTOR, solver.WARMUP_ITERS / solver.MAX_ITER, solver.WARMUP_METHOD
+        course, solver.WARMUP_FACTOR, warm_up, solver.WARMUP_METHOD
     )
     return detectron2_solver.LRMultiplier(optimizer, warmed, solver.MAX_ITER)

@@ -13,11 +13,11 @@ from torch import nn
 def process_state(model: Any) -> dict[str, Any]:
     """Its running count of positives, and the generators that dropout or a user's rule draw on."""
     normalizer = getattr(_normalizer_owner(model), "loss_normalizer", None)
-    on_gpu = model.device.type == "cuda"
+    device = next(model.parameters()).device
     return {
         "loss_normalizer": None if normalizer is None else float(normalizer),
         "cpu_generator": torch.get_rng_state(),
-        "gpu_generator": torch.cuda.get_rng_state(model.device) if on_gpu else None,
+        "gpu_generator": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }
 
 
@@ -28,8 +28,9 @@ def restore_process_state(model: Any, state: dict[str, Any]) -> None:
     elif normalizer is not None:
         owner.loss_normalizer = normalizer
     torch.set_rng_state(state["cpu_generator"])
-    if model.device.type == "cuda" and state["gpu_generator"] is not None:
-        torch.cuda.set_rng_state(state["gpu_generator"], model.device)
+    device = next(model.parameters()).device
+    if device.type == "cuda" and state["gpu_generator"] is not None:
+        torch.cuda.set_rng_state(state["gpu_generator"], device)
 
 
 def _normalizer_owner(model: nn.Module) -> Any:
@@ -58,3 +59,14 @@ def share_weights(model: nn.Module) -> None:
             shared = tensor.contiguous()
             dist.broadcast(shared, src=0)
             tensor.copy_(shared)
+
+
+@contextmanager
+def with_weights(model: nn.Module, weights: dict[str, Any] | None) -> Iterator[None]:
+    """For a while, in place. A process that has none takes them at the next `share_weights`."""
+    own = {name: value.clone() for name, value in model.state_dict().items()}
+    try:
+        model.load_state_dict(weights or own)
+        yield
+    finally:
+        model.load_state_dict(own)

@@ -3,7 +3,9 @@
 import logging
 import time
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,87 +14,112 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
-from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 from detectron2.utils.logger import setup_logger
 from fvcore.nn.precise_bn import get_bn_modules
 from torch import nn
 
-from ..checkpoint import FINAL, Checkpointer, resumable_checkpoint
-from ..config import editable_copy
-from ..console import WithProgress, logger
-from ..data import build_test_loader, build_train_loader, registered_name, training_records
+from ..checkpoint import FINAL, Checkpointer, open_checkpoint, resumable_checkpoint
+from ..console import WithProgress, logger, logging_to
+from ..data import build_test_loader, build_train_loader, source_of
 from ..data.augmentation import usual_pixels
-from ..data.catalog import keeping_records
+from ..data.holdout import HOLDOUT, write_hold_out
+from ..data.loader import TrainingBatches
 from ..errors import Interrupted
 from ..evaluation import Evaluator
 from ..files import write_text
 from ..inference import as_detector
-from ..modeling import FSAF
+from ..outputs import Outputs, recording_for
+from ..planning import Plan, Purpose, describe_schedule, prepare_program
+from ..planning.schedule import micro_batch, validation_in_steps
 from ..report import write_report
 from ..runtime import (
     explaining_lack_of_memory,
     network_dtype,
+    own_generators,
     reuse_freed_memory,
-    should_compile,
+    wanted_route,
 )
-from . import resuming
+from . import resuming, run_folder
 from .averaging import WeightAverage
+from .deadline import Deadline
 from .hooks import LossRecorder, PreciseBN, ProgressBar, Writer
 from .interruption import Interruption
 from .level_hooks import LevelShares, LevelTracker
 from .optimizer import build_lr_scheduler, build_optimizer
-from .plan import plan_training
-from .run_folder import evaluation_folder, evaluation_folders, refuse_to_overwrite, taking_over
-from .schedule import describe_schedule
-from .state import process_state, share_weights
-from .step import Step, pass_size
+from .state import process_state, restore_process_state, share_weights
+from .step import Step
 from .validation import Validation
 
 
 class Trainer(DefaultTrainer):
     """Detectron2's `DefaultTrainer` on the fast path. Its `build_*` methods can be overridden.
 
-    It fits the classes and the schedule to the data, so `trainer.cfg` may differ from the config
-    given. Ctrl-C or SIGTERM during `train` saves a checkpoint and raises `KeyboardInterrupt`.
+    It fits the keys that you did not set to the data, and `trainer.cfg` is the frozen result.
+    Ctrl-C or SIGTERM during `train` saves a checkpoint and raises `KeyboardInterrupt`.
+
+    Args:
+        cfg: a config; or the plan that a command has made from one.
+        deadline: the `time.time()` by which `train` must have returned.
     """
 
     iter: int
     max_iter: int
 
-    @keeping_records()
-    def __init__(self, cfg: CfgNode) -> None:
+    def __init__(self, cfg: CfgNode | Plan, deadline: float | None = None) -> None:
         # Not DefaultTrainer's, which would wrap the model for, and start, a step of its own.
         TrainerBase.__init__(self)
         for name in ("detectron2", "fsaf"):
             if not logging.getLogger(name).isEnabledFor(logging.INFO):
                 setup_logger(name=name, distributed_rank=comm.get_rank())
-        processes = comm.get_world_size()
-        scaled = editable_copy(self.auto_scale_workers(cfg, processes))
-        if cfg.TEST.EVAL_PERIOD < 0:  # That is no number to scale.
-            scaled.TEST.EVAL_PERIOD = -1
-        self.cfg = cfg = plan_training(scaled, processes)
-        self._schedule = describe_schedule(cfg, len(training_records(cfg)), processes)
-        if cfg.SEED < 0:
-            cfg.SEED = int(comm.shared_random_seed())
-        seed_all_rng(cfg.SEED + comm.get_rank())
-        torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
-        if cfg.MODEL.DEVICE == "cpu":
+        self._given = "" if isinstance(cfg, Plan) else cfg.dump()
+        plan = cfg if isinstance(cfg, Plan) else prepare_program(cfg, comm.get_world_size())
+        if (machine := comm.all_gather(plan.machine)[0]) != plan.machine:  # for one seed in all
+            plan = replace(plan, machine=machine)
+        device = torch.device(plan.cfg.MODEL.DEVICE)
+        if device.type == "cpu":
             reuse_freed_memory()
+        with plan.data.in_use(), own_generators(device, plan.cfg.SEED + comm.get_rank()):
+            self.plan, loader = self._with_loader(plan)
+            self.cfg = self.plan.cfg
+            self._build(loader, device, deadline)
+        plan.data.train.clear()  # The loader keeps the records in a far smaller form.
 
-        model, solver = self.build_model(cfg), cfg.SOLVER
-        optimizer, loader = self.build_optimizer(cfg, model), self.build_train_loader(cfg)
-        self._trainer = Step(model, loader, optimizer, solver.MAX_GRAD_NORM, solver.IMS_PER_PASS)
+    def _with_loader(self, plan: Plan) -> tuple[Plan, Any]:
+        try:
+            return plan, self.build_train_loader(plan.cfg)
+        except ValueError as error:
+            if "Unknown training sampler" not in str(error):
+                raise
+        plan = replace(plan, machine=replace(plan.machine, detectron2s_loader=True))
+        return plan, self.build_train_loader(plan.cfg)
+
+    def _build(self, loader: Any, device: torch.device, deadline: float | None) -> None:
+        cfg, solver = self.cfg, self.cfg.SOLVER
+        model = self.build_model(cfg)
+        optimizer = self.build_optimizer(cfg, model)
+        dtype = network_dtype(device, cfg.MODEL.FSAF.PRECISION, solver.AMP.ENABLED)
+        self._trainer = Step(
+            model, loader, optimizer, solver.MAX_GRAD_NORM, solver.IMS_PER_PASS, dtype
+        )
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
-        self.checkpointer = Checkpointer(model, cfg, trainer=weakref.proxy(self))
         self.max_iter = solver.MAX_ITER
         self.interruption = Interruption()
-        self.validation = Validation(cfg)
-        self.process_states = [process_state(model)]  # of all processes, when a save is near
-        self._may_continue, self._saved_steps = False, 0
-        self._losses = LossRecorder()
         self.average = WeightAverage(model, solver.AVERAGE_WEIGHTS)
-        self.register_hooks([self._losses, self.average, *self.build_hooks()])
+        self.validation = Validation(cfg)
+        self.deadline = None
+        if deadline is not None:
+            self.deadline = Deadline(deadline, validation_in_steps(cfg, self.plan.summary))
+
+        proxy = weakref.proxy(self)
+        self.checkpointer = Checkpointer(model, cfg, trainer=proxy)
+        self.checkpointer.saving = lambda: proxy._saving()
+        self._facts = {"asked": self.plan.resolved.asked, "history": self.plan.history.to_plain()}
+        self._outputs: Outputs | None = None  # in the main process, during `train`
+        self._may_continue, self._saved_steps, self._is_final = False, 0, False
+        self._losses = LossRecorder()
+        self.register_hooks([self._losses, self.average, self.deadline, *self.build_hooks()])
+        self.process_states = [process_state(model)]  # of all processes, when a save is near
 
     def build_hooks(self) -> list[HookBase | None]:
         """The writers come last, as in Detectron2. Checkpoints are saved after all the hooks."""
@@ -102,77 +129,117 @@ class Trainer(DefaultTrainer):
         if cfg.TEST.PRECISE_BN.ENABLED and get_bn_modules(self.model):
             loader, batches = self.build_train_loader(cfg), cfg.TEST.PRECISE_BN.NUM_ITER
             precise_bn = PreciseBN(cfg.TEST.EVAL_PERIOD, self.model, loader, batches)
+        tracks = head and main and hasattr(self.model, "inspect_selection")
         return [
             hooks.IterationTimer(),
             hooks.LRScheduler(),
             precise_bn,
             LevelShares(head) if head else None,
-            LevelTracker(cfg, self.model) if head and main else None,
+            LevelTracker(cfg, self.model) if tracks else None,
             ProgressBar() if main else None,
             self.validation,
-            Writer(self.build_writers()) if main else None,
+            Writer() if main else None,
         ]
 
     def resume_or_load(self, resume: bool = True) -> None:
-        self._may_continue = resume
-        found = resumable_checkpoint(Path(self.cfg.OUTPUT_DIR), explain=True) if resume else None
-        if found:
-            resuming.check(self.cfg, *found)
-            self.checkpointer.load_whole(str(found[0]), with_state=True)
+        self._may_continue, cfg, plan = resume, self.cfg, self.plan
+        last = plan.checkpoint if plan.purpose is Purpose.RESUME else None
+        if resume and (last := last or resumable_checkpoint(Path(cfg.OUTPUT_DIR))):
+            resuming.check(cfg, last)
+            self.checkpointer.load_whole(last)
+            self.load_state_dict(resuming.in_todays_format(self, last))
             self.start_iter = self._saved_steps = self.iter + 1
-            logger.info(f"Resuming from {found[0]}, after step {self.start_iter}.")
         elif resume:
-            logger.info(f"{self.cfg.OUTPUT_DIR} holds no checkpoint yet, so this starts at step 0.")
-        resuming.check_agreement(self.cfg, self.start_iter)
-        if not found:
-            self.checkpointer.load_to_fine_tune(self.cfg.MODEL.WEIGHTS)
+            logger.info(f"{cfg.OUTPUT_DIR} holds no checkpoint yet, so this starts at step 0.")
+        resuming.check_agreement(cfg, self.start_iter)
+        if not self.start_iter and cfg.MODEL.WEIGHTS:
+            start = plan.checkpoint if plan.purpose is Purpose.TRAIN else None
+            start = start or open_checkpoint(cfg.MODEL.WEIGHTS)
+            self.checkpointer.load_to_fine_tune(start)
+            self.validation.scores_the_start = self.checkpointer.knows_some_classes
 
     def train(self) -> Any:
         """Returns the last validation's results."""
         cfg, folder, main = self.cfg, Path(self.cfg.OUTPUT_DIR), comm.is_main_process()
         if not self._may_continue:
-            refuse_to_overwrite(folder)
+            run_folder.refuse_to_overwrite(folder)
         with ExitStack() as stack:
-            if main:
-                stack.enter_context(taking_over(folder, self.start_iter))
-                write_text(folder / "config.yaml", cfg.dump())
+            stack.enter_context(self.plan.data.in_use())
+            stack.enter_context(self._in_folder(folder))
+            stack.enter_context(self._as_this_run())
             stack.enter_context(self.interruption.listening())
             stack.callback(self._trainer.stop_loading)
             try:
                 share_weights(self.model)
-                self._compile_if_it_pays()
+                self._announce()
                 self._take_steps()
             except Interrupted as stop:
                 kept = f"It has saved {self._saved_steps} steps, and goes on with --resume."
                 raise Interrupted(f"The run in {folder} stopped. {kept}", stop.number) from None
             if main:
-                write_report(folder, evaluation_folders(cfg))
+                write_report(folder, run_folder.evaluation_folders(cfg), best=self.validation.best)
+                self.validation.summarize()
         results = getattr(self, "_last_eval_results", None)
         if main and cfg.TEST.EXPECTED_RESULTS:
             verify_results(cfg, results)
         return results
 
-    def _compile_if_it_pays(self) -> None:
-        cfg, device = self.cfg, self.model.device
-        images = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
-        pixels = images / comm.get_world_size() * usual_pixels(cfg.INPUT, training=True)
-        compiled = isinstance(self.model, FSAF) and should_compile(
-            cfg.MODEL.FSAF.COMPILE, device, pixels
-        )
-        if compiled:
-            self._trainer.compile()
-        dtype = str(network_dtype(device, cfg.MODEL.FSAF.PRECISION)).removeprefix("torch.")
-        logger.info(
-            f"{self._schedule}\nRunning on {device.type} in {dtype}"
-            + (", after some minutes of compiling." if compiled else ".")
-        )
+    @contextmanager
+    def _in_folder(self, folder: Path) -> Iterator[None]:
+        """Nothing is written before this, so a run that is refused changes nothing."""
+        cfg, held_out = self.cfg, self.plan.held_out
+        ranks = range(0 if self._given else comm.get_world_size())  # A program has its own log.
+        logs = [Path(run_folder.LOG + f".rank{rank}" * bool(rank)) for rank in ranks]
+        with ExitStack() as stack:
+            if comm.is_main_process():
+                names = [*run_folder.run_files(cfg, bool(held_out)), *logs]
+                if type(self).build_evaluator.__func__ is Trainer.build_evaluator.__func__:  # type: ignore[attr-defined]
+                    names += run_folder.evaluation_files(cfg)
+                taking_over = run_folder.taking_over(folder, names, self.start_iter, self._given)
+                self._outputs = outputs = stack.enter_context(taking_over)
+                write_text(folder / run_folder.CONFIG, cfg.dump())
+                if held_out:
+                    write_hold_out(held_out, folder / HOLDOUT)
+                for log in logs[1:]:
+                    outputs.record(folder / log)
+                if logs:
+                    stack.enter_context(outputs.growing(folder / logs[0]))
+            comm.synchronize()
+            if logs:
+                stack.enter_context(logging_to(folder / logs[comm.get_rank()]))
+            yield
+
+    @contextmanager
+    def _as_this_run(self) -> Iterator[None]:
+        """With the run's own random numbers and cuDNN setting. The caller's come back after."""
+        benchmark, rank = torch.backends.cudnn.benchmark, comm.get_rank()
+        with own_generators(self._trainer.gradients.device, self.cfg.SEED + rank):
+            restore_process_state(self.model, self.process_states[rank % len(self.process_states)])
+            torch.backends.cudnn.benchmark = self.cfg.CUDNN_BENCHMARK
+            try:
+                yield
+            finally:
+                torch.backends.cudnn.benchmark = benchmark
+                self.process_states = resuming.all_process_states(self)
+
+    def _announce(self) -> None:
+        cfg, step, processes = self.cfg, self._trainer, comm.get_world_size()
+        images = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH / processes
+        pixels, keys = images * usual_pixels(cfg.INPUT, training=True), cfg.MODEL.FSAF
+        device, dtype = step.gradients.device, str(step.gradients.dtype).removeprefix("torch.")
+        if getattr(self.model, "steps_on_tensors", False):
+            step.fast_path.route = wanted_route(device, keys.COMPILE, keys.CUDA_GRAPHS, pixels)
+        compiled = ", after some minutes of compiling" * step.fast_path.route.compiled
+        lines = [] if self.start_iter else self.plan.resolved.describe()
+        lines.append(describe_schedule(cfg, self.plan.summary.train_images, processes))
+        logger.info("\n".join([*lines, f"Running on {device.type} in {dtype}{compiled}."]))
 
     def _take_steps(self) -> None:
-        """Detectron2's loop, except that a hook may lower `max_iter`."""
+        """Detectron2's loop, except that a hook may end it with `stop_after`."""
         self.iter = self.start_iter
         with EventStorage(self.start_iter) as self.storage:
-            self.before_train()
             try:
+                self.before_train()
                 while self.iter < self.max_iter:
                     self.before_step()
                     self.run_step()
@@ -184,15 +251,21 @@ class Trainer(DefaultTrainer):
                 with self.interruption.at_once():
                     self.storage.iter = self.iter
                     self.validation.finish()
+                    self._is_final = True
                     self._save_after(self.max_iter)  # now with the threshold of its own validation
             finally:
+                self._is_final = False
                 self.after_train()
+
+    def stop_after(self, steps: int) -> None:
+        """End the run, with its last validation and checkpoint, once it has taken this many."""
+        self.max_iter = min(self.max_iter, steps)
 
     def run_step(self) -> None:
         start = time.perf_counter()
         inputs = self._trainer.next_batch()
         data_time = time.perf_counter() - start
-        size = pass_size(len(inputs), self.cfg.SOLVER.IMS_PER_PASS)
+        size = micro_batch(len(inputs), self.cfg.SOLVER.IMS_PER_PASS)
         cure = f"Lower SOLVER.IMS_PER_PASS from {size} to {size // 2}: the batch stays the same."
         side = "WINDOW" if self.cfg.INPUT.WINDOW else "MIN_SIZE_TRAIN"
         with explaining_lack_of_memory(cure if size > 1 else f"Lower INPUT.{side}."):
@@ -227,23 +300,46 @@ class Trainer(DefaultTrainer):
 
     def _save_after(self, done: int) -> None:
         name = FINAL if done == self.max_iter else f"model_{done - 1:07d}.pth"
-        threshold = self.validation.display_threshold
-        with self.average.in_use():
-            self.checkpointer.save(Path(name).stem, iteration=done - 1, display_threshold=threshold)
-        self.checkpointer.prune(done - 1, self.cfg.SOLVER.KEEP_CHECKPOINTS)
+        self.checkpointer.save(Path(name).stem, iteration=done - 1)
+        if self._outputs and (keep := self.cfg.SOLVER.KEEP_CHECKPOINTS):
+            usual = 0 if self._is_final else run_folder.USUAL_CHECKPOINTS_KEPT
+            run_folder.prune(self._outputs, done - 1, keep if keep > 0 else usual)
         self._saved_steps = done
 
+    @contextmanager
+    def _saving(self) -> Iterator[dict[str, Any]]:
+        """Whichever hook saves, the file holds the EMA weights and all that prediction needs."""
+        with self.average.in_use(), recording_for(Path(self.cfg.OUTPUT_DIR), "train"):
+            yield self._facts | {"display_threshold": self.validation.display_threshold}
+
     def state_dict(self) -> dict[str, Any]:
-        """All but the weights that an exact resume needs."""
-        return TrainerBase.state_dict(self) | resuming.state_of(self)
+        """All but the weights that an exact resume needs. A finished run may keep less."""
+        small = self._is_final and self.cfg.SOLVER.KEEP_CHECKPOINTS < 0
+        iteration = min(self.iter, self.max_iter - 1)  # After the last step, `iter` is past it.
+        state = TrainerBase.state_dict(self)
+        if small:  # The learning rate has fallen to 0, so the EMA is nearly the weights.
+            state["hooks"].pop("WeightAverage", None)
+        return state | {
+            "iteration": iteration,
+            "_trainer": {"iteration": iteration, **resuming.optimizer_state(self, small)},
+            "grad_scaler": self._trainer.scaler.state_dict(),
+            "processes": resuming.all_process_states(self),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         TrainerBase.load_state_dict(self, state)
-        resuming.restore(self, state)
+        resuming.restore_optimizer(self, state["_trainer"], state["iteration"] + 1)
+        if state.get("grad_scaler"):
+            self._trainer.scaler.load_state_dict(state["grad_scaler"])
+        self.process_states = state["processes"]
+        batches = getattr(self.data_loader, "batch_sampler", None)
+        if isinstance(batches, TrainingBatches):
+            batches.start = state["iteration"] + 1
 
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> Any:
-        return super().test(cfg, as_detector(cfg, model), evaluators)
+        with recording_for(Path(cfg.OUTPUT_DIR), "train"):
+            return super().test(cfg, as_detector(cfg, model), evaluators)
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
@@ -264,5 +360,5 @@ class Trainer(DefaultTrainer):
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> Evaluator:
-        name = registered_name(dataset_name, "val", cfg.MODEL.FSAF.CLASS_NAMES)
-        return Evaluator(name, evaluation_folder(cfg, dataset_name), cfg.TEST.DETECTIONS_PER_IMAGE)
+        name, limit = source_of(cfg, dataset_name, "val").name, cfg.TEST.DETECTIONS_PER_IMAGE
+        return Evaluator(name, run_folder.evaluation_folder(cfg, dataset_name), limit)

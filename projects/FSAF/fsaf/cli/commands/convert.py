@@ -4,7 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from ...checkpoint import convert_mmdetection
+from ...outputs import owning
+from ..options import settings_of
 
 
 def run(args: Namespace) -> None:
-    convert_mmdetection(Path(args.checkpoint).expanduser(), Path(args.file).expanduser(), args.rest)
+    source, target = (Path(name).expanduser() for name in (args.checkpoint, args.file))
+    with owning(target.parent, "convert", [target.name]):
+        convert_mmdetection(source, target, settings_of(args))

@@ -4,21 +4,21 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from detectron2.data import DatasetCatalog
-
-from ...config import as_settings
+from ...api.options import output_folder
 from ...console import logger
-from ...data import load_dataset, registered_name
+from ...data import load_dataset
 from ...data.mapper import Mapper
+from ...data.sources import Reader
 from ...errors import UserError
 from ...inference import Predictor
 from ...modeling.settings import check_model_settings
+from ...outputs import owning
 from ...report import plot_regions
-from ..options import output_folder
+from ..options import settings_of
 
 
 def run(args: Namespace) -> None:
-    predictor = Predictor(args.model, settings=as_settings(args.rest))
+    predictor = Predictor(args.model, settings=settings_of(args))
     cfg = predictor.cfg
     if not getattr(predictor.model, "fsaf_head", None):
         raise UserError(f"{args.model} has no anchor-free branch of FSAF, so it selects no levels.")
@@ -31,14 +31,16 @@ def run(args: Namespace) -> None:
     label = predictor.class_names[entry["instances"].gt_classes.item()]
     title = f"Object {args.object} of {name} ({label}) trains on the level where its cost is least"
     file = output_folder(args.output, "explain") / f"{Path(name).stem}-{args.object}-levels.png"
-    plot_regions(predictor.model, entry, title, file)
+    with owning(file.parent, "explain", [file.name]):
+        plot_regions(predictor.model, entry, title, file)
     logger.info(f"See {file}.")
 
 
 def _record(args: Namespace, class_names: list[str]) -> dict[str, Any]:
     """The labelled image that --picture names, from any split."""
-    for split in load_dataset(args.data).splits:
-        for record in DatasetCatalog.get(registered_name(args.data, split, class_names)):
+    dataset = load_dataset(args.data)
+    for split in dataset.splits:
+        for record in Reader(dataset).source(str(dataset.path), split, class_names).records:
             name = Path(record["file_name"]).name
             if name == Path(args.picture).name if args.picture else record["annotations"]:
                 return record

@@ -3,9 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ...config import as_settings
 from ...inference.export import export_onnx
+from ..options import settings_of
 
 
 def run(args: Namespace) -> None:
-    export_onnx(args.model, Path(args.file).expanduser(), as_settings(args.rest))
+    export_onnx(args.model, Path(args.file).expanduser(), settings_of(args))

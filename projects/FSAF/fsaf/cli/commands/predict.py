@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from ...api.options import output_folder, with_options
 from ...api.predict import predict
-from ..options import output_folder
 
 
 def run(args: Namespace) -> None:
@@ -17,5 +17,6 @@ def run(args: Namespace) -> None:
         format=args.format,
         draw=not args.no_draw,
         show_levels=args.show_levels,
-        settings=dict(args.set),
+        image_size=args.image_size,
+        settings=with_options(dict(args.set), args.device),
     )

@@ -1,36 +1,23 @@
-"""Checks a config, and settles what it leaves to the data: the classes and the run's length."""
-
-from pathlib import Path
+"""Refuses, by its key's name, a setting that a job could not honour."""
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
-from ..checkpoint import adopt_conventions, resumable_checkpoint
-from ..config import (
-    FRACTION,
-    NOT_NEGATIVE,
-    POSITIVE,
-    Requirement,
-    check_settings,
-    editable_copy,
-    one_of,
-)
-from ..data import class_names_of, registered_name, training_records
+from ..config import FRACTION, NOT_NEGATIVE, POSITIVE, Requirement, check_settings, one_of
 from ..data.augmentation import CROPS, FLIPS
 from ..data.loader import SAMPLERS
-from ..modeling import FCOS, FSAF
-from .fit_to_data import raise_cap, scale_input, set_classes
-from .optimizer import LR_SCHEDULERS, OPTIMIZERS
-from .schedule import fit_schedule
+from .schedule import FLAT_LINEAR
+
+OPTIMIZERS = ("sgd", "adamw", "muon", "muon_head")
+LR_SCHEDULERS = ("WarmupMultiStepLR", "WarmupCosineLR", FLAT_LINEAR)
 
 
-def check_evaluation_settings(cfg: CfgNode) -> None:
+def check_for_prediction(cfg: CfgNode) -> None:
     check_settings(
         cfg,
         {
-            "MODEL.META_ARCHITECTURE": (_is_ours, "FSAF, FCOS or a subclass of either"),
-            "MODEL.DEVICE": (_is_present, '"cpu", or "cuda" on a machine with a GPU'),
+            "MODEL.META_ARCHITECTURE": (_is_known, "FSAF, FCOS or a model that you registered"),
             "INPUT.FORMAT": one_of(["RGB", "BGR"]),
             "INPUT.MIN_SIZE_TEST": NOT_NEGATIVE,
             "INPUT.MAX_SIZE_TEST": POSITIVE,
@@ -39,27 +26,9 @@ def check_evaluation_settings(cfg: CfgNode) -> None:
     )
 
 
-def plan_training(cfg: CfgNode, processes: int) -> CfgNode:
-    """A copy of `cfg` with nothing left open. Planning a planned config changes nothing."""
-    check_evaluation_settings(cfg)
+def check_for_training(cfg: CfgNode) -> None:
+    check_for_prediction(cfg)
     check_settings(cfg, _training_requirements(cfg))
-    cfg = editable_copy(cfg)
-    set_classes(cfg, class_names_of([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]))
-    entries = [(entry, "train") for entry in cfg.DATASETS.TRAIN]
-    entries += [(entry, "val") for entry in cfg.DATASETS.TEST]
-    raise_cap(cfg, [registered_name(*entry, cfg.MODEL.FSAF.CLASS_NAMES) for entry in entries])
-    records = training_records(cfg)
-    scale_input(cfg, records)
-    fit_schedule(cfg, len(records), processes)
-    adopt_conventions(cfg, _starting_weights(cfg))
-    cfg.EXPLICIT_KEYS = []
-    return cfg
-
-
-def _starting_weights(cfg: CfgNode) -> str:
-    """A run that has a checkpoint goes on from that, and its first weights may be long gone."""
-    last = resumable_checkpoint(Path(cfg.OUTPUT_DIR))
-    return str(last[0]) if last else cfg.MODEL.WEIGHTS
 
 
 def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
@@ -97,7 +66,8 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
         "SOLVER.EPOCHS": (lambda epochs: epochs >= -1, "0 or more, or -1 to follow the data"),
         "SOLVER.MAX_ITER": NOT_NEGATIVE if solver.EPOCHS else POSITIVE,
         "SOLVER.CHECKPOINT_PERIOD": POSITIVE,
-        "SOLVER.KEEP_CHECKPOINTS": NOT_NEGATIVE,
+        "SOLVER.FINE_TUNING_LR_FACTOR": POSITIVE,
+        "SOLVER.KEEP_CHECKPOINTS": (lambda count: count >= -1, "0 or more, or -1"),
         "SOLVER.PATIENCE": (
             lambda count: count == 0 or (count > 0 and bool(cfg.DATASETS.TEST)),
             "0 or, with a DATASETS.TEST to validate on, more",
@@ -105,12 +75,22 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
         "SOLVER.WARMUP_ITERS": NOT_NEGATIVE,
         "SOLVER.IMS_PER_BATCH": POSITIVE,
         "SOLVER.IMS_PER_PASS": NOT_NEGATIVE,
-        "SOLVER.AMP.ENABLED": (lambda on: not on, "False: MODEL.FSAF.PRECISION does its job"),
+        "SOLVER.AMP.ENABLED": (
+            lambda on: not on or cfg.MODEL.FSAF.PRECISION != "float32",
+            "False when MODEL.FSAF.PRECISION is float32",
+        ),
     }
 
 
-def _is_ours(name: str) -> bool:
-    return name in META_ARCH_REGISTRY and issubclass(META_ARCH_REGISTRY.get(name), FSAF | FCOS)
+def _is_known(name: str) -> bool:
+    """One of Detectron2's own is a slip: whoever ports a script means to train FSAF."""
+    registered = name in META_ARCH_REGISTRY
+    return registered and not META_ARCH_REGISTRY.get(name).__module__.startswith("detectron2.")
+
+
+def check_device(cfg: CfgNode) -> None:
+    """Apart from the others, since it depends on the machine."""
+    check_settings(cfg, {"MODEL.DEVICE": (_is_present, '"cpu", or "cuda" on a machine with a GPU')})
 
 
 def _is_present(device: str) -> bool:

@@ -4,14 +4,13 @@ from hypothesis import strategies as st
 
 from fsaf import UserError
 from fsaf.config import SCHEDULE_KEYS, load_config, shipped_configs
-from fsaf.training.schedule import describe_schedule, fit_schedule
-from helpers import as_list
+from fsaf.planning import Machine, Purpose, Request, Summary, describe_schedule, resolve
 
 
-def fitted(settings, name="fsaf_R_50_FPN_1x", images=64, processes=1):
-    cfg = load_config(name, as_list({"DATASETS.TEST": ()} | settings))
-    fit_schedule(cfg, images, processes)
-    return cfg
+def fitted(settings, config="fsaf_R_50_FPN_1x", images=64, processes=1):
+    request = Request(load_config(config) if isinstance(config, str) else config, settings)
+    data = Summary(train=("some",), train_images=images)
+    return resolve(request, None, data, Purpose.TRAIN, Machine(processes)).cfg
 
 
 def schedule(cfg):
@@ -28,7 +27,7 @@ BATCH, RATE, LENGTH = "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.MAX_ITER
         ({LENGTH: 90}, (16, 0.01, 90, (60, 80), 18)),
         ({LENGTH: 270000}, (16, 0.01, 270000, (180000, 240000), 1000)),
         ({LENGTH: 90, "SOLVER.STEPS": (30,), "SOLVER.WARMUP_ITERS": 5}, (16, 0.01, 90, (30,), 5)),
-        ({LENGTH: 90, "SOLVER.STEPS": (100, 200)}, (16, 0.01, 90, (40, 80), 18)),
+        ({LENGTH: 90, "SOLVER.STEPS": (100, 200)}, (16, 0.01, 90, (100, 200), 18)),
         ({"SOLVER.EPOCHS": 9}, (16, 0.01, 36, (24, 32), 7)),
         ({LENGTH: 1}, (16, 0.01, 1, (), 0)),
         ({BATCH: 2}, (2, 0.00125, 720000, (480000, 640000), 8000)),
@@ -36,7 +35,7 @@ BATCH, RATE, LENGTH = "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.MAX_ITER
         ({BATCH: 2, RATE: 0.01, LENGTH: 90000}, (2, 0.01, 90000, (60000, 80000), 8000)),
     ],
 )
-def test_r6_the_schedule_follows_the_batch_and_the_length(settings, expected):
+def test_the_schedule_follows_the_batch_and_the_length(settings, expected):
     assert schedule(fitted(settings)) == expected
 
 
@@ -57,10 +56,9 @@ def test_the_plus_recipes_length_follows_the_data(images, settings, steps):
 
 
 def test_a_rate_that_a_program_sets_stands():
-    cfg = load_config("fsaf_R_50_FPN_1x", ["DATASETS.TEST", ()])
+    cfg = load_config("fsaf_R_50_FPN_1x")
     cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR = 4, 0.003
-    fit_schedule(cfg, 64, 1)
-    assert schedule(cfg) == (4, 0.003, 360000, (240000, 320000), 4000)
+    assert schedule(fitted({}, cfg)) == (4, 0.003, 360000, (240000, 320000), 4000)
 
 
 def test_a_configs_batch_grows_to_fit_the_gpus_and_a_users_is_refused():
@@ -75,8 +73,7 @@ def test_a_fitted_schedule_is_sound_and_stays_as_it_is(batch, epochs, images):
     _, _, steps, milestones, warm_up = once = schedule(cfg)
     assert 0 <= steps * batch - epochs * images < batch
     assert all(warm_up <= step < steps for step in milestones)
-    fit_schedule(cfg, images, 1)
-    assert schedule(cfg) == once
+    assert schedule(fitted({}, cfg, images)) == once
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -85,9 +82,10 @@ def test_each_config_is_its_own_reference(name):
     assert all(solver.REFERENCE[key] == solver[key] for key in SCHEDULE_KEYS)
 
 
-def test_r6_the_run_states_its_schedule():
+def test_the_run_states_its_schedule():
     assert describe_schedule(fitted({}), 120_000, 2) == (
-        "Training for 90000 steps of 16 images (2 processes × 4 passes × 2), "
+        "Training for 90000 steps of 16 images (2 processes × 4 micro-batches × 2), "
         "which is 12 epochs.\n"
-        "The rate rises to 0.01 in 1000 steps, then is multiplied by 0.1 at 60000 and 80000."
+        "The learning rate rises to 0.01 in 1000 steps, "
+        "then is multiplied by 0.1 at 60000 and 80000."
     )

@@ -2,8 +2,10 @@
 
 import ast
 import difflib
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -25,20 +27,6 @@ def as_overrides(settings: Mapping[str, Any]) -> list[Any]:
     return [item for pair in settings.items() for item in pair]
 
 
-def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
-    settings = as_settings(overrides)
-    # A run ends at the earlier of these two, so whichever is asked for lifts the other.
-    if "SOLVER.MAX_ITER" in settings:
-        settings = {"SOLVER.EPOCHS": 0} | settings
-    elif "SOLVER.EPOCHS" in settings:
-        settings = {"SOLVER.MAX_ITER": 0} | settings
-    if any(key.startswith(("INPUT.MIN_SIZE", "INPUT.MAX_SIZE")) for key in settings):
-        settings = {"INPUT.SMALL_OBJECT_SIZE": 0} | settings  # A size that is asked for stands.
-    for key, value in settings.items():
-        set_key(cfg, key, value)
-    cfg.EXPLICIT_KEYS = sorted({*cfg.EXPLICIT_KEYS, *settings})
-
-
 def flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in node.items():
         if isinstance(value, Mapping):
@@ -47,27 +35,36 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{name}", value
 
 
-def set_key(cfg: CfgNode, key: str, value: Any, source: str = "") -> None:
-    """As yacs would, but it also takes 1 for 1.0, "true" for True and one item for a list."""
-    known = dict(flatten(cfg))
-    if key not in known:
-        close = difflib.get_close_matches(key.upper(), known, n=1)
+def typed(cfg: CfgNode, key: str, value: Any, source: str = "") -> Any:
+    """The value in the key's type: it also takes 1 for 1.0, "true" for True, an item for a list."""
+    try:
+        example = setting(cfg, key)
+    except AttributeError:
+        example = cfg
+    if isinstance(example, Mapping):
+        close = difflib.get_close_matches(key.upper(), dict(flatten(cfg)), n=1)
         hint = f"Did you mean {close[0]}?" if close else "A run's config.yaml lists them all."
         raise UserError(f"{source}{key} is not a config key. {hint}")
     try:
         holds_names = key.startswith("DATASETS.") or key.endswith("CLASS_NAMES")
-        value = _like(known[key], value, holds_names)
+        return _like(example, str(value) if isinstance(value, Path) else value, holds_names)
     except (ValueError, yaml.YAMLError):
-        raise UserError(
-            f"{source}{key} takes a value like {known[key]!r}, not {value!r}."
-        ) from None
-    section, _, name = key.rpartition(".")
-    setattr(setting(cfg, section) if section else cfg, name, value)
+        raise UserError(f"{source}{key} takes a value like {example!r}, not {value!r}.") from None
+
+
+def put(cfg: CfgNode, key: str, value: Any) -> None:
+    """For reading a config, and for `planning.draft`. Nothing else writes to one."""
+    *sections, name = key.split(".")
+    for section in sections:
+        cfg = cfg.setdefault(section, type(cfg)())
+    cfg[name] = value
 
 
 def _like(example: Any, value: Any, holds_names: bool) -> Any:
     """`value`, which may be text as it was typed, in the type of `example`."""
     kind = type(example)
+    if type(value) is kind and kind not in (list, tuple):
+        return value
     if isinstance(value, str) and kind is not str:
         try:
             value = ast.literal_eval(value)
@@ -87,16 +84,20 @@ def _like(example: Any, value: Any, holds_names: bool) -> Any:
 
 
 def setting(cfg: CfgNode, key: str) -> Any:
-    return reduce(getattr, key.split("."), cfg)
+    try:
+        return reduce(operator.getitem, key.split("."), cfg)
+    except (KeyError, TypeError):
+        raise AttributeError(key) from None
+
+
+def plain(value: Any) -> Any:
+    """As YAML would give it back: with lists for tuples, and dicts for nodes."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def differences(first: CfgNode, second: CfgNode) -> list[str]:
     """The keys that both have, with different values."""
-    ours, theirs = (dict(flatten(yaml.safe_load(cfg.dump()))) for cfg in (first, second))
+    ours, theirs = (dict(flatten(plain(cfg))) for cfg in (first, second))
     return [key for key, value in ours.items() if theirs.get(key, value) != value]
-
-
-def editable_copy(cfg: CfgNode) -> CfgNode:
-    cfg = cfg.clone()
-    cfg.defrost()
-    return cfg
