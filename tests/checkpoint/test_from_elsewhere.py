@@ -80,7 +80,10 @@ def test_the_runs_checkpoint_evaluates_and_resumes_under_the_config_it_began_fro
     file.unlink()
     assert train(settings, resume=True).cfg.INPUT.FORMAT == "BGR"
     scored = run_evaluation(
-        Request(tiny_config(settings)), find_checkpoint(folder / "model_final.pth"), tmp_path, Cluster()
+        Request(tiny_config(settings)),
+        find_checkpoint(folder / "model_final.pth"),
+        tmp_path,
+        Cluster(),
     )
     found = "inference/coco_instances_results.json"
     assert (tmp_path / found).read_text() == (folder / found).read_text()

@@ -46,7 +46,13 @@ def test_padding_channels_keeps_the_output():
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [((6, 1), torch.float32), ((7, 0), torch.float16), ((7, 5), torch.float16), ((9, 0), torch.bfloat16)]
+    ("capability", "dtype"),
+    [
+        ((6, 1), torch.float32),
+        ((7, 0), torch.float16),
+        ((7, 5), torch.float16),
+        ((9, 0), torch.bfloat16),
+    ],
 )
 def test_auto_takes_the_half_precision_that_a_gpu_has(capability, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
