@@ -235,3 +235,14 @@ def test_a_converted_checkpoint_computes_what_mmdetection_does(tmp_path):
     ours = predictor.model.predict_densely(images)[1]
     torch.testing.assert_close(ours.logits[0], torch.cat(logits), rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(ours.boxes[0], torch.cat(boxes), rtol=1e-3, atol=0.1)
+
+
+def test_a_paper_checkpoint_starts_a_plus_run_with_its_backbone(on_scenes, tmp_path):
+    wide = on_scenes | {"MODEL.FPN.OUT_CHANNELS": 32, "DATASETS.TEST": ()}
+    paper = train(wide).model
+    settings = wide | {"MODEL.WEIGHTS": wide["OUTPUT_DIR"], "OUTPUT_DIR": str(tmp_path / "plus")}
+    plus = fsaf.Trainer(tiny_config(settings | {"MODEL.FPN.NORM": "GN"}, "fsaf_plus_R_50_FPN_1x"))
+    plus.resume_or_load(resume=False)
+    torch.testing.assert_close(*(x.backbone.bottom_up.state_dict() for x in (plus.model, paper)))
+    plus.train()
+    assert plus.model.fsaf_head.box_offsets.out_channels == 4 * 16

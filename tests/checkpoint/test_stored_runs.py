@@ -16,6 +16,7 @@ from detectron2.structures import Boxes, Instances
 
 import fsaf
 from fsaf.checkpoint.reading import FORMAT_VERSION
+from fsaf.config import load_config
 from helpers import assert_same_detections, command, load
 
 STORED = Path(__file__).parent / "stored"
@@ -58,3 +59,17 @@ def test_it_resumes(run, scenes, tmp_path, capsys):
     command("train", scenes, "--output", folder, "--resume", "SOLVER.MAX_ITER", 302)
     assert "after step 300" in capsys.readouterr().out
     assert torch.load(folder / "model_final.pth")["iteration"] == 301
+
+
+@each_run
+def test_each_parameter_gets_its_own_momentum_back(run, scenes, tmp_path):
+    cfg = load_config(run / "config.yaml", ["OUTPUT_DIR", shutil.copytree(run, tmp_path / "run")])
+    cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = (str(scenes),)
+    trainer = fsaf.Trainer(cfg)
+    trainer.resume_or_load(resume=True)
+    saved = torch.load(run / "model_final.pth")["trainer"]["_trainer"]["optimizer"]["state"]
+    ours = [x for p in trainer.optimizer.state.values() for x in p.values() if x.dim()]
+    theirs = [x for _, p in sorted(saved.items()) for x in p.values() if x.dim()]
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    for parameter, state in trainer.optimizer.state.items():
+        assert {x.shape for x in state.values() if x.dim()} == {parameter.shape}

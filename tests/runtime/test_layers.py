@@ -101,3 +101,15 @@ def test_fixed_weights_give_the_same_detections_and_are_not_saved(precision):
     fix_weights(model, getattr(torch, precision))
     assert_same_detections(model(batch)[0]["instances"], expected)
     assert list(model.state_dict()) == names
+
+
+@pytest.mark.parametrize("height", [1, 4])
+def test_a_strided_convolution_of_one_column_has_the_right_gradient_in_bfloat16(height):
+    torch.manual_seed(0)
+    exact = nn.Conv2d(32, 32, 3, 2, 1).double()
+    speed_up_layers(fast := copy.deepcopy(exact).float())
+    x = torch.randn(2, 32, height, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        fast(x).square().sum().backward()
+    exact(x.double()).square().sum().backward()
+    assert (fast.weight.grad - exact.weight.grad).norm() < 0.02 * exact.weight.grad.norm()

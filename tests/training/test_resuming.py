@@ -7,7 +7,7 @@ from detectron2.engine import HookBase
 
 import fsaf
 from fsaf import UserError
-from helpers import train
+from helpers import tiny_config, train
 
 
 class Crash(HookBase):
@@ -158,3 +158,23 @@ def test_random_layers_precise_batch_norm_and_a_users_hook_resume_exactly(on_sce
     torch.testing.assert_close(
         resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 3)])
+def test_momentum_and_the_ema_follow_their_parameters_when_others_thaw_or_freeze(
+    on_scenes, before, after
+):
+    settings = on_scenes | {"SOLVER.AVERAGE_WEIGHTS": True, "DATASETS.TEST": ()}
+    first = train(settings | {"MODEL.BACKBONE.FREEZE_AT": before})
+    second = fsaf.Trainer(tiny_config(settings | {"MODEL.BACKBONE.FREEZE_AT": after}))
+    second.resume_or_load(resume=True)
+    ours, theirs = (
+        {
+            name: (x.optimizer.state[p]["momentum_buffer"], x.average.state_dict()["others"][name])
+            for name, p in x.model.named_parameters()
+            if p in x.optimizer.state
+        }
+        for x in (second, first)
+    )
+    assert len(ours) > 20
+    torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, rtol=0, atol=0)

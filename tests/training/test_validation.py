@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fsaf
 from fsaf.data import loader
 from fsaf.data.mapper import Mapper
-from helpers import logged, tiny_config, train
+from helpers import edit_json, logged, tiny_config, train
 
 
 def scoring(monkeypatch, *aps):
@@ -83,3 +84,58 @@ def test_detectron2s_best_checkpointer_sees_each_validation(on_scenes, monkeypat
     )
     trainer.train()
     assert torch.load(Path(train_config.OUTPUT_DIR, "top.pth"))["iteration"] == 3
+
+
+def test_detectron2s_best_checkpointer_leaves_the_runs_own_best_alone(on_scenes, monkeypatch):
+    scoring(monkeypatch, 10.0, 30.0, 20.0)
+    trainer = fsaf.Trainer(tiny_config(on_scenes | {"TEST.EVAL_PERIOD": 2}))
+    trainer.register_hooks([hooks.BestCheckpointer(2, trainer.checkpointer, "bbox/AP", "min")])
+    trainer.train()
+    best = torch.load(Path(on_scenes["OUTPUT_DIR"], "model_best.pth"))
+    assert (best["AP"], best["iteration"]) == (30, 3)
+
+
+@pytest.mark.parametrize(("aps", "kept"), [((30.0, 30.0), -1), ((30.0, 31.0), 5)])
+def test_a_fine_tunes_starting_weights_are_the_best_until_beaten(
+    on_scenes, tmp_path, monkeypatch, aps, kept
+):
+    start = train(on_scenes | {"DATASETS.TEST": ()}).model.state_dict()
+    scoring(monkeypatch, *aps)
+    folder = tmp_path / "tuned"
+    train(on_scenes | {"MODEL.WEIGHTS": on_scenes["OUTPUT_DIR"], "OUTPUT_DIR": str(folder)})
+    best = torch.load(folder / "model_best.pth")
+    assert (best["AP"], best["iteration"]) == (aps[1], kept)
+    assert all(torch.equal(best["model"][key], start[key]) for key in start) == (kept < 0)
+    assert [row["bbox/AP"] for row in logged(folder) if "bbox/AP" in row] == list(aps)
+
+
+@pytest.mark.parametrize(("old_best", "kept"), [(10.0, (20, 7)), (25.0, (25, 5))])
+def test_when_the_labels_change_the_old_best_is_scored_again(
+    on_scenes, own_scenes, tmp_path, monkeypatch, old_best, kept
+):
+    labels = own_scenes / "val.json"
+    settings = on_scenes | {"DATASETS.TEST": (str(labels),), "TEST.EVAL_PERIOD": 0}
+    scoring(monkeypatch, 90.0)
+    train(settings)
+    untouched = shutil.copytree(settings["OUTPUT_DIR"], tmp_path / "untouched")
+    scoring(monkeypatch, 20.0)
+    longer = settings | {"SOLVER.MAX_ITER": 8}
+    expected = train(longer | {"OUTPUT_DIR": str(untouched)}, resume=True).model.state_dict()
+
+    edit_json(labels, labels, lambda content: content["annotations"].pop())
+    scoring(monkeypatch, old_best, 20.0)
+    torch.testing.assert_close(
+        train(longer, resume=True).model.state_dict(), expected, rtol=0, atol=0
+    )
+    best = torch.load(Path(settings["OUTPUT_DIR"], "model_best.pth"))
+    assert (best["AP"], best["iteration"]) == kept
+
+
+def test_a_second_test_set_is_counted_at_the_first_ones_threshold(on_scenes, run):
+    cfg = fsaf.Predictor(run).cfg.clone()
+    cfg.defrost()
+    cfg.OUTPUT_DIR = on_scenes["OUTPUT_DIR"]
+    cfg.DATASETS.TEST = on_scenes["DATASETS.TEST"] + on_scenes["DATASETS.TRAIN"]
+    first, second = fsaf.Trainer.test(cfg, fsaf.Predictor(run, 0.05).model).values()
+    assert first["bbox"]["F1_threshold"] == second["bbox"]["F1_threshold"]
+    assert first["bbox"]["F1"] != second["bbox"]["F1"]

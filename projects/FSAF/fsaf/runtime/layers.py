@@ -31,12 +31,21 @@ class FastConv2d(Conv2d):
         if self.may_use_winograd and not _is_tracing() and winograd.pays(x, weight):
             x = winograd.convolve(x, weight, bias)
         else:
-            x = private.convolve(self, x, weight, bias)
+            x = private.convolve(self, self._wide_enough(x), weight, bias)
         if weight.shape[0] > self.out_channels:
             x = x[:, : self.out_channels]
         if self.norm is not None and not isinstance(self.norm, FrozenBatchNorm2d):
             x = self.norm(x)
         return x if self.activation is None else self.activation(x)
+
+    def _wide_enough(self, x: Tensor) -> Tensor:
+        """In bfloat16, oneDNN gives a strided convolution of one column a random weight gradient.
+
+        A second column of zeros is what the padding holds there anyway.
+        """
+        padded = self.padding_mode == "zeros" and self.padding[1] == self.kernel_size[1] // 2 > 0
+        at_risk = x.is_cpu and torch.is_grad_enabled() and self.stride[1] > 1 and padded
+        return pad(x, (0, 1)) if at_risk and self.kernel_size[1] % 2 and x.shape[3] == 1 else x
 
     def prepared(self, half_precision: bool) -> tuple[Tensor, Tensor | None]:
         weight, bias, norm = self.weight, self.bias, self.norm

@@ -44,6 +44,11 @@ def evaluation_folder(cfg: CfgNode, entry: str) -> Path:
     return Path(cfg.OUTPUT_DIR, "inference", source_of(cfg, entry, "val").name if several else "")
 
 
+def threshold_chosen_on(cfg: CfgNode, entry: str) -> float | None:
+    file = evaluation_folder(cfg, entry) / ANALYSIS_FILE
+    return json.loads(file.read_bytes())["threshold"] if file.is_file() else None
+
+
 def evaluation_files(cfg: CfgNode) -> list[Path]:
     """What our evaluator writes, within the output folder."""
     folders = (x.relative_to(cfg.OUTPUT_DIR) for x in evaluation_folders(cfg).values())

@@ -361,4 +361,7 @@ class Trainer(DefaultTrainer):
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> Evaluator:
         name, limit = source_of(cfg, dataset_name, "val").name, cfg.TEST.DETECTIONS_PER_IMAGE
-        return Evaluator(name, run_folder.evaluation_folder(cfg, dataset_name), limit)
+        first = cfg.DATASETS.TEST[0] if dataset_name in cfg.DATASETS.TEST[1:] else None
+        # Only the first dataset validates. The others take the confidence threshold that it chose.
+        threshold = run_folder.threshold_chosen_on(cfg, first) if first else None
+        return Evaluator(name, run_folder.evaluation_folder(cfg, dataset_name), limit, threshold)
