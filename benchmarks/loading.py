@@ -75,11 +75,11 @@ def parse_with_fsaf(folder: Path) -> None:
 
 
 def measure(read: Callable[[Path], Any], folder: Path) -> tuple[float, float]:
-    """Seconds, and the rise of the peak memory in MB."""
+    """Seconds of CPU time on all threads, and the rise of the peak memory in MB."""
     logging.disable(logging.WARNING)
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     records = read(folder)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     boxes = sum(len(record["annotations"]) for record in records or [])
     assert boxes == len(records or []) * BOXES // IMAGES
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
@@ -123,7 +123,7 @@ def main() -> None:
         "FSAF, parsing": parse_with_fsaf,
         "FSAF, with the checks and Detectron2's records": with_fsaf,
     }
-    print("| Images | Work | Seconds | MB | Speed-up |\n|---|---|---|---|---|")
+    print("| Images | Work | CPU seconds | MB | Speed-up |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         for images in (IMAGES // 10, IMAGES):

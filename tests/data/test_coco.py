@@ -3,13 +3,20 @@
 import json
 import math
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fsaf
+from exports import save
 from fsaf import UserError
 from fsaf.data import load_dataset
+from fsaf.data.formats import coco
+from fsaf.data.records import Annotation, Split
 from helpers import edit_json
 
 
@@ -115,6 +122,29 @@ def test_bad_boxes_are_clipped_or_dropped_and_named(small, caplog):
 def test_a_bad_file_is_named_with_the_cause(small, change, cause):
     with pytest.raises(UserError, match=f"(?s)train.json.*{cause}"):
         read(edit_json(small, small, change))
+
+
+@given(st.permutations(range(6)), st.lists(st.sampled_from([0, 1]), min_size=6, max_size=6))
+def test_numbers_and_text_give_the_same_annotations_in_any_order(order, crowds):
+    def annotations(spell):
+        entries = [
+            {"image_id": spell(n % 3), "category_id": n % 2, "bbox": [n, 1, 2, 3], "area": n}
+            | {"iscrowd": crowds[n], "difficult": crowds[n - 1]}
+            for n in order
+        ]
+        images = [{"id": n, "file_name": f"{n}.jpg"} for n in (2, 3, 0, 1)]
+        categories = [{"id": 0, "name": "even"}, {"id": 1, "name": "odd"}]
+        with tempfile.TemporaryDirectory() as folder:
+            content = {"images": images, "categories": categories, "annotations": entries}
+            coco.read(save(Path(folder), {"a.json": content}) / "a.json", sheet := Split())
+        return [image.annotations for image in sheet.images]
+
+    each = [
+        Annotation(("even", "odd")[n % 2], (n, 1, n + 2, 4), place, crowds[n], crowds[n - 1], n)
+        for place, n in enumerate(order, 1)
+    ]
+    expected = [[a for a in each if a.area % 3 == image] for image in (2, 3, 0, 1)]
+    assert annotations(int) == expected == annotations(str)
 
 
 def test_a_file_cut_short(small):

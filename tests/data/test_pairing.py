@@ -81,10 +81,11 @@ def test_another_datasets_image_does_not_stand_in_for_a_missing_one(tmp_path, ki
         images_in(save(tmp_path, files | {"theirs/1.jpg": None}), "ours")
 
 
-def test_two_splits_do_not_share_an_image_while_its_namesake_goes_spare(tmp_path):
+@pytest.mark.parametrize("images", [("images/1.jpg", "more/1.jpg"), ("1.jpg", "val/1.jpg")])
+def test_two_splits_do_not_share_an_image_while_its_namesake_goes_spare(tmp_path, images):
     (text,) = labels("coco", "1").values()
-    save(tmp_path, {"train.json": text, "val.json": text, "images/1.jpg": None, "more/1.jpg": None})
-    with pytest.raises(UserError, match=r"images/1\.jpg or .*more/1\.jpg"):
+    save(tmp_path, {"train.json": text, "val.json": text} | dict.fromkeys(images))
+    with pytest.raises(UserError, match="{} or .*{}".format(*images)):
         images_in(tmp_path)
 
 

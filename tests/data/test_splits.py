@@ -129,6 +129,14 @@ def test_which_folders_name_splits(tmp_path, folders, splits):
     assert split_of == dict(zip(folders.split(), splits.split(), strict=True))
 
 
+def test_a_stale_yaml_beside_another_format_gives_way_only_to_stated_splits(tmp_path):
+    save(tmp_path, voc("x/a", "x/b") | {"data.yaml": "train: day\nval: night\nnames: [cat]"})
+    with pytest.raises(UserError, match="train split has no images at day"):
+        images_in(tmp_path)
+    save(tmp_path, {"ImageSets/train.txt": "a", "ImageSets/val.txt": "b"})
+    assert images_in(tmp_path) == {"train": "x/a.jpg", "val": "x/b.jpg"}
+
+
 def test_a_folder_beside_the_splits_is_not_guessed_at(tmp_path):
     with pytest.raises(UserError, match=r"more/1\.xml lies in no split"):
         images_in(save(tmp_path, voc("train/1", "val/1", "more/1")))

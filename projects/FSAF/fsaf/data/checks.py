@@ -26,21 +26,24 @@ def check(splits: dict[str, Split], facts: dict[str, Facts], path: Path) -> None
     for split in splits.values():
         for place, image in enumerate(split.images, 1):
             image.id = place if image.id is None else image.id
-        whole = [x for x in split.images if _is_whole(x, facts[x.file], split.problems)]
-        for image in settle_sizes(whole, facts, split.problems):
+        usable = [x for x in split.images if _is_usable(x, facts[x.file], split.problems)]
+        for image in settle_sizes(usable, facts, split.problems):
             _check_boxes(image, split.problems)
         _check_repeats(split)
     _find_shared_images(splits)
     _check_classes(splits, str(path))
 
 
-def _is_whole(image: LabelledImage, facts: Facts, problems: list[Problem]) -> bool:
+def _is_usable(image: LabelledImage, facts: Facts, problems: list[Problem]) -> bool:
     if facts.error:
         listed = f"named in {image.labels_file}" if image.labels_file != image.file else ""
         problems.append(Problem("error", facts.error, image.file, listed))
     elif len(image.annotations) > MAX_BOXES_PER_IMAGE:
         kind = f"has over {MAX_BOXES_PER_IMAGE:,} boxes, the limit. Cut it into tiles"
         problems.append(Problem("error", kind, image.file))
+    elif not image.fractional and _are_shares(image.annotations):
+        kind = "its boxes look like shares of the image, from 0 to 1. Write them in pixels"
+        problems.append(Problem("error", kind, image.labels_file, image.file))
     else:
         image.digest, image.fingerprint = facts.digest, facts.fingerprint
     return bool(image.digest)
@@ -48,9 +51,6 @@ def _is_whole(image: LabelledImage, facts: Facts, problems: list[Problem]) -> bo
 
 def _check_boxes(image: LabelledImage, problems: list[Problem]) -> None:
     annotations = image.annotations
-    if annotations and annotations[0].box[2] <= LARGEST_SHARE and _are_shares(annotations):
-        kind = "its boxes look like shares of the image, from 0 to 1. Write them in pixels"
-        problems.append(Problem("error", kind, image.labels_file, image.file))
     width, height = float(image.width), float(image.height)  # Like compares quicker with like.
     for annotation in annotations:
         x0, y0, x1, y1 = annotation.box
@@ -61,6 +61,8 @@ def _check_boxes(image: LabelledImage, problems: list[Problem]) -> None:
 
 
 def _are_shares(annotations: list[Annotation]) -> bool:
+    if not annotations or annotations[0].box[2] > LARGEST_SHARE:
+        return False
     sides = [(x1 - x0, y1 - y0) for x0, y0, x1, y1 in (a.box for a in annotations)]
     tiny = any(0 < width < 1 and 0 < height < 1 for width, height in sides)
     return tiny and all(max(a.box) <= LARGEST_SHARE for a in annotations)

@@ -102,4 +102,7 @@ def paused_garbage_collection() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            if not gc.get_freeze_count():  # This makes them old, or the next collection would look.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

@@ -99,7 +99,8 @@ class Folder:
 
     def namesakes(self, name: str) -> list[str]:
         """The images of this name, with any suffix."""
-        return self.by_stem.get(plain(stem_of(name))) or self.by_stem.get(plain(name), [])
+        name = plain(name)
+        return self.by_stem.get(stem_of(name)) or self.by_stem.get(name, [])
 
     def has_image_for(self, labels: Path) -> bool:
         return bool(self.namesakes(labels.stem))

@@ -138,7 +138,8 @@ def _decode_jpeg(data: bytes, header: Header, reduction: int) -> np.ndarray:
     """Unlike OpenCV, simplejpeg passes on libjpeg's warnings, which alone show inner damage."""
     height, width = (-(-side // reduction) for side in (header.height, header.width))
     try:
-        pixels = simplejpeg.decode_jpeg(data, "BGR", min_height=height, min_width=width)
+        least = {"min_height": height, "min_width": width} if reduction > 1 else {}
+        pixels = simplejpeg.decode_jpeg(data, "BGR", **least)
         if pixels.shape[:2] == (height, width) and header.opened.mode != "CMYK":
             return pixels
     except ValueError as warning:

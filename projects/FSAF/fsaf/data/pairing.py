@@ -154,9 +154,16 @@ class _Pairing:
             for index, entry, strength in zip(indices, rivals, strengths, strict=True):
                 if strength < strongest:
                     found[index] = []
-                elif several_lists and not stated[index]:  # unless a namesake goes spare
+                elif several_lists:  # unless a namesake goes spare
                     spare = [x for x in self._namesakes(entry) if x not in claims]
-                    alike = (x for x in spare if _name(x) == _name(file) and self._fits(entry, x))
+                    if stated[index]:
+                        least = self._same_split(entry, file)
+                        spare = [x for x in spare if self._same_split(entry, x) > least]
+                    alike = (
+                        x
+                        for x in spare
+                        if _name(x) == _name(file) and (not entry.width or self._fits(entry, x))
+                    )
                     found[index] = [file, *alike]
 
     def _strength(self, entry: LabelledImage, file: str, stated: bool) -> tuple[Any, ...]:

@@ -9,7 +9,14 @@ from .assembly import Assembly
 from .folder import Folder, images_folder_for, labels_folder_for
 from .formats import FORMATS, YOLO, Format, format_of, formats_in, names_classes
 from .records import Problem, Split
-from .statements import Statement, find_statement, image_sets_of, is_list, stated_by
+from .statements import (
+    Statement,
+    find_statement,
+    image_sets_of,
+    is_list,
+    stated_by,
+    stated_by_lists,
+)
 
 
 class Reading(NamedTuple):
@@ -39,10 +46,12 @@ def read_any(path: Path) -> Reading:
     if given and not is_list(given) and YOLO in found:
         found = {YOLO: found[YOLO]}
     format, notes = _one_of(found, path, statement)
-    if statement and not _applies(statement, format, found[format], folder):
-        statement = None
+    if statement and format is not YOLO and not states:
+        statement = _for_another_format(statement, format, found[format], folder)
     if statement and statement.failure:
         raise statement.failure
+    if statement and not (statement.places or statement.unfound):  # It only names the classes.
+        statement = stated_by_lists(folder)
     names = given if given and not is_list(given) else statement.file if statement else None
     sheets = format.read(found[format], folder, names)
     splits = Assembly(format, sheets, folder, statement, not (given and is_list(given))).splits()
@@ -61,8 +70,9 @@ def _with_what_belongs_to_it(folder: Folder, statement: Statement | None) -> Fol
         folder = folder.with_more(*beside, depth=0)
     elif beside:
         folder = folder.with_more(*beside)
-    if outside and not formats_in(folder):  # The labels are in a folder of another name.
-        folder = folder.with_more(root, *(place.parent for place in outside))
+    if statement and outside:  # The labels may be in a folder of another name.
+        for wider in ([root, *(place.parent for place in outside)], statement.bases):
+            folder = folder if formats_in(folder) else folder.with_more(*wider)
     return folder
 
 
@@ -91,9 +101,12 @@ def _one_of(
     return chosen[0], [Problem("note", kind, str(file)) for file in others]
 
 
-def _applies(statement: Statement, format: Format, files: list[Path], folder: Folder) -> bool:
+def _for_another_format(
+    statement: Statement, format: Format, files: list[Path], folder: Folder
+) -> Statement | None:
     """A yaml or a list may be left over from the YOLO labels that these were converted from."""
-    if format is YOLO:
-        return bool(statement.places or statement.unfound or statement.failure)
-    has_own_splits = not format.per_image and any(map(folder.split_of, files))
-    return bool(statement.places) and not has_own_splits
+    names_splits = any(folder.split_of(x.parent if format.per_image else x) for x in files)
+    if statement.places:
+        return None if names_splits and not format.per_image else statement
+    in_force = statement.unfound and not names_splits
+    return stated_by_lists(folder) or (statement if in_force else None)

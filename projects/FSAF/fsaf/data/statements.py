@@ -124,7 +124,7 @@ def find_statement(folder: Folder) -> Statement | None:
         if statement.places or (depth <= 2 and (statement.unfound or statement.failure)):
             by_depth[depth].append(statement)
     if not by_depth:
-        return _from_lists(folder)
+        return stated_by_lists(folder)
     nearest = by_depth[min(by_depth)]
     first, *others = [x for x in nearest if x.places] or nearest
     if other := next((x for x in others if x.places != first.places), None):
@@ -132,7 +132,7 @@ def find_statement(folder: Folder) -> Statement | None:
     return first
 
 
-def _from_lists(folder: Folder) -> Statement | None:
+def stated_by_lists(folder: Folder) -> Statement | None:
     texts = folder.files(".txt")
     sets = [file for file in texts if "imagesets" in str(file).lower() and image_sets_of(file)]
     sets = [file for file in sets if file.parent.name.lower() == "main"] or sets

@@ -1,10 +1,14 @@
 """COCO JSON, as COCO, Roboflow, CVAT and Label Studio write it."""
 
 import json
+from contextlib import suppress
+from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec.structs import astuple
 from pycocotools import mask
 
@@ -38,6 +42,22 @@ class _Content(msgspec.Struct):
     annotations: list[_Entry] = []  # A test split's file may have none.
 
 
+class _PlainEntry(_Entry, gc=False):
+    """An annotation as COCO's own are. A million of them can be taken in whole columns."""
+
+    image_id: int
+    category_id: int
+    bbox: Box
+    iscrowd: Literal[0, 1] = 0
+    difficult: Literal[0, 1] = 0
+    area: float = 0
+    attributes: None = None
+
+
+class _PlainContent(_Content):
+    annotations: list[_PlainEntry] = []  # type: ignore[assignment]
+
+
 def evidence(folder: Folder) -> list[Path]:
     files = [file for file in folder.files(".json") if not is_labelme(file)]
     files = [file for file in files if _is_coco(file, folder) and not is_label_studio(file)]
@@ -55,13 +75,13 @@ def _is_coco(file: Path, folder: Folder) -> bool:
 
 
 def _parse(file: Path) -> _Content:
-    try:
-        try:
-            return msgspec.json.decode(file.read_bytes(), type=_Content)
-        except (msgspec.DecodeError, UnicodeError):
-            # Python's parser also takes UTF-16, NaN, and file names that are not UTF-8.
-            content = json.loads(read_text(file), object_hook=_with_raw_segmentation)
-            return msgspec.convert(content, _Content)
+    data = file.read_bytes()
+    for kind in (_PlainContent, _Content):
+        with suppress(msgspec.DecodeError, UnicodeError):
+            return msgspec.json.decode(data, type=kind)
+    try:  # Python's parser also takes UTF-16, NaN, and file names that are not UTF-8.
+        content = json.loads(read_text(file), object_hook=_with_raw_segmentation)
+        return msgspec.convert(content, _Content)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is not COCO JSON: {error}") from error
 
@@ -91,7 +111,9 @@ def read(file: Path, sheet: Split) -> None:
             sheet.cannot_read(file, f'entry {place} of "images"', error)
     sheet.images = list(images.values())
     if not sheet.problems:  # or each of them would be reported again for its annotations
-        _add_annotations(content.annotations, images, names, sheet, source)
+        plain = isinstance(content, _PlainContent)
+        if not (plain and _add_in_columns(content.annotations, images, names)):
+            _add_annotations(content.annotations, images, names, sheet, source)
         _refuse_corners(sheet, source)
     for image, own_id in zip(sheet.images, _numbers(images), strict=True):
         image.id = own_id
@@ -107,6 +129,36 @@ def read(file: Path, sheet: Split) -> None:
     sheet.category_ids = {name: own_id for own_id, name in numbered if name not in parents}
 
 
+def _add_in_columns(
+    entries: list[_Entry], images: dict[int | str, LabelledImage], names: dict[int | str, str]
+) -> bool:
+    """The quick way, which uses up the entries. False if one of them needs a closer look."""
+
+    def column(name: str, kind: type) -> np.ndarray:
+        return np.fromiter(map(attrgetter(name), entries), kind, len(entries))
+
+    try:
+        image_ids = column("image_id", int)
+        labels = np.array([names[entry.category_id] for entry in entries], object)
+    except (OverflowError, KeyError):
+        return False
+    boxes = np.fromiter(chain.from_iterable(map(attrgetter("bbox"), entries)), float).reshape(-1, 4)
+    owners, counts = (x.tolist() for x in np.unique(image_ids, return_counts=True))
+    if not (images.keys() >= set(owners) and boxes.any(1).all()):
+        return False
+    boxes[:, 2:] += boxes[:, :2]
+    rest = column("iscrowd", bool), column("difficult", bool), column("area", float)
+    entries.clear()
+    # Made image by image, the annotations lie together in memory, and each later pass is quicker.
+    order = np.argsort(image_ids, kind="stable")
+    corners = zip(*boxes[order].T.tolist(), strict=True)
+    values = (x.tolist() for x in (order + 1, *(part[order] for part in rest)))
+    annotations = map(Annotation, labels[order].tolist(), corners, *values)
+    for owner, count in zip(owners, counts, strict=True):
+        images[owner].annotations = list(islice(annotations, count))
+    return True
+
+
 def _add_annotations(
     entries: list[_Entry],
     images: dict[int | str, LabelledImage],
@@ -115,16 +167,6 @@ def _add_annotations(
     source: str,
 ) -> None:
     for place, entry in enumerate(entries, 1):
-        try:  # Nearly all of a million entries are as COCO's own, and cannot afford a call each.
-            x, y, width, height = entry.bbox
-            if width and not (entry.iscrowd or entry.difficult or entry.attributes):
-                box = x + 0.0, y + 0.0, x + width, y + height
-                label, area = names[entry.category_id], (entry.area or 0) + 0.0
-                annotation = Annotation(label, box, place, False, False, area)
-                images[entry.image_id].annotations.append(annotation)
-                continue
-        except MALFORMED:
-            pass
         with sheet.reading(source, f'entry {place} of "annotations"'):
             image, name = images.get(_id(entry.image_id)), names.get(_id(entry.category_id))
             if image is None or name is None:
@@ -181,7 +223,7 @@ def _box(entry: _Entry, most: int) -> Box:
             shape if isinstance(shape["counts"], str) else mask.frPyObjects(shape, *shape["size"])
         )
         box = mask.toBbox(encoded).tolist()
-    if not isinstance(box, list) or len(box) != 4:
+    if not isinstance(box, list | tuple) or len(box) != 4:
         raise ValueError(f"its bbox must be [x, y, width, height], not {box!r}")
     # JavaScript writes NaN as null.
     x, y, width, height = (number("nan" if value is None else value, most) for value in box)

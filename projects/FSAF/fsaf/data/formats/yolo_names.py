@@ -84,6 +84,8 @@ class NamesFinder:
         named = stated.names_file and locate(stated.names_file, file.parents[:2], self._folder)
         if named:
             self._folder.seen.add(str(named))
+        elif stated.names_file:
+            raise UserError(f"{file} takes its names from {stated.names_file}, which is missing.")
         return Names(file, _lines(named) if named else stated.classes, stated.task)
 
 
