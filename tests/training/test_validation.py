@@ -139,3 +139,10 @@ def test_a_second_test_set_is_counted_at_the_first_ones_threshold(on_scenes, run
     first, second = fsaf.Trainer.test(cfg, fsaf.Predictor(run, 0.05).model).values()
     assert first["bbox"]["F1_threshold"] == second["bbox"]["F1_threshold"]
     assert first["bbox"]["F1"] != second["bbox"]["F1"]
+
+
+def test_validating_on_training_images_is_named(on_scenes, caplog):
+    fsaf.Trainer(tiny_config(on_scenes))
+    assert "flatters" not in caplog.text
+    fsaf.Trainer(tiny_config(on_scenes | {"DATASETS.TEST": on_scenes["DATASETS.TRAIN"]}))
+    assert "64 of the 64 validation images" in caplog.text

@@ -3,6 +3,7 @@
 import json
 import sys
 import types
+from pathlib import Path
 
 import cv2
 import pytest
@@ -23,6 +24,7 @@ from helpers import (
     as_list,
     assert_same_detections,
     lively,
+    logged,
     random_batch,
     tiny_config,
     tiny_model,
@@ -197,3 +199,14 @@ def test_a_trace_repeats_the_model_at_other_sizes(name):
     for image in images:
         (found,) = adapter.outputs_schema(traced(image))
         assert_same_detections(found["instances"], model([{"image": image}])[0]["instances"], 0.01)
+
+
+def test_a_subclass_may_keep_detectron2s_own_hooks(on_scenes):
+    class WithTheirHooks(fsaf.Trainer):
+        build_hooks = DefaultTrainer.build_hooks
+
+    folder = Path(on_scenes["OUTPUT_DIR"])
+    folder.mkdir()
+    train(on_scenes | {"TEST.EVAL_PERIOD": 0}, kind=WithTheirHooks)
+    assert "loss_af_cls" in logged(folder)[0]
+    assert torch.load(folder / "model_final.pth")["iteration"] == 5

@@ -78,7 +78,6 @@ def prepare_training(
             train = (str(dataset.path),)
         if validates and {"train", "val"} <= dataset.splits.keys():
             test = (str(dataset.path),)
-            _warn_of_twins(dataset)
         elif validates:
             test, held_out = (), _hold_out(dataset, checkpoint)
         if held_out:
@@ -93,6 +92,9 @@ def prepare_training(
         split = own.usable(name)
         history = (history or _history_of(checkpoint, split)).after_training_on(split)
     history = history or _history_of(checkpoint, Split())
+    for entry in (entry for entry in test if entry not in DatasetCatalog):
+        own, name = reader.dataset(entry, "val")
+        _warn_if_seen(entry, own.usable(name), history)
     machine = Machine(processes, secrets.randbelow(2**31))
     return Plan(request, checkpoint, data, summary, purpose, machine, history, held_out)
 
@@ -166,11 +168,11 @@ def _hold_out(dataset: Dataset, checkpoint: Checkpoint | None) -> HoldOut | None
     return parts
 
 
-def _warn_of_twins(dataset: Dataset) -> None:
-    if dataset.twins:
+def _warn_if_seen(entry: str, split: Split, history: History) -> None:
+    if seen := len(split.images) - len(unseen(split, history).images):
         logger.warning(
-            f"{len(dataset.twins)} images have a near copy in another split, which flatters the "
-            "AP. `fsaf check` lists them."
+            f"{seen} of the {len(split.images)} validation images of {entry} are, or nearly copy, "
+            "images that the model trains on, which flatters the AP. `fsaf check` lists copies."
         )
 
 

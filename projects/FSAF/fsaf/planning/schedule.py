@@ -61,6 +61,8 @@ def fit_schedule(draft: Draft, data: Summary, processes: int, fine_tuning: bool 
     draft.choose("SOLVER.STEPS", milestones, reason * uses_them)
     if steps / 2 < solver.WARMUP_ITERS:
         draft.choose("SOLVER.WARMUP_ITERS", steps // 5, reason)
+    if solver.PATIENCE and "TEST.EVAL_PERIOD" in draft.own and not draft["TEST.EVAL_PERIOD"]:
+        raise UserError("SOLVER.PATIENCE needs validations on the way, but TEST.EVAL_PERIOD is 0.")
     if draft["TEST.EVAL_PERIOD"] < 0 or (solver.PATIENCE and not draft["TEST.EVAL_PERIOD"]):
         draft.settle("TEST.EVAL_PERIOD", _validation_period(draft.cfg, data), reason)
 

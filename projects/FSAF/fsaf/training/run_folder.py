@@ -89,6 +89,8 @@ def taking_over(folder: Path, names: list[Path], start: int, given: str) -> Iter
 
 def _may_be_replaced(file: Path, folder: Path, resuming: bool, given: str) -> bool:
     """Whether a file that the ledger does not vouch for is the run's all the same."""
+    if file.name == METRICS and not file.stat().st_size:  # A user's own writer has opened it.
+        return True
     if not resuming:
         return file.name == CONFIG and file.read_bytes() == given.encode()
     if not (folder / LEDGER).exists():  # Format 1 had none, and `cp run/*` leaves it behind.

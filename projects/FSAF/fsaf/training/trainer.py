@@ -112,6 +112,7 @@ class Trainer(DefaultTrainer):
             self.deadline = Deadline(deadline, validation_in_steps(cfg, self.plan.summary))
 
         proxy = weakref.proxy(self)
+        self.validation.trainer = proxy  # even if a subclass's hooks leave it out
         self.checkpointer = Checkpointer(model, cfg, trainer=proxy)
         self.checkpointer.saving = lambda: proxy._saving()
         self._facts = {"asked": self.plan.resolved.asked, "history": self.plan.history.to_plain()}
