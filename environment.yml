@@ -1,4 +1,4 @@
-# ./run builds this, with Detectron2's CUDA build where it finds an NVIDIA driver.
+# ./run builds this, with the builds for CUDA 12 where it finds an NVIDIA driver.
 name: fsaf
 channels:
   - conda-forge

@@ -1,12 +1,13 @@
 """Times FSAF beside its peers through each interface, and writes the table in docs/speed.md.
 
-    ./run python benchmarks/speed.py [--mmdetection PYTHON] [--only WORDS] [--write]
+    ./run python benchmarks/speed.py [--mmdetection PYTHON] [--only PATTERN] [--write]
 
 The contenders take turns, each in a process of its own, on the same inputs and weights.
 """
 
 import argparse
 import json
+import math
 import re
 import statistics
 import subprocess
@@ -31,6 +32,12 @@ HERE = Path(__file__).parent
 PEERS = ("RetinaNet", "pycocotools")  # The faster of a row's sets its speed-ups.
 IMAGES_IN_1X = 90_000 * 16
 STEP, TRAINER = "Step, 2 images of 7 boxes", "`train_net.py`, per step of 2 JPEGs"
+SIXTEEN, PREDICTION = "Step, 16 images", "`fsaf.Predictor`, one image"
+TARGETS_ON_H100 = {STEP: 4, PREDICTION: 4, SIXTEEN: 2.5, TRAINER: 3.5}  # against plain RetinaNet
+
+
+class Failure(RuntimeError):
+    pass
 
 
 class Row(NamedTuple):
@@ -49,11 +56,11 @@ def rows(base: Workload, mmdetection: bool) -> Iterator[Row]:
 
     yield Row(STEP, step, base, [*both, "FSAF, float32", *free, *other])
     yield Row("Step, 2 images of 60 boxes", step, replace(base, boxes=60), [*both, *free, *other])
-    if gpu:
-        yield Row("Step, 16 images", step, replace(base, images=16), both)
+    if gpu or base.rehearsal:
+        yield Row(SIXTEEN, step, replace(base, images=16), both)
     yield Row(TRAINER, "training.trainer", base, both)
     interfaces = ["FSAF, float32", "FSAF in `DefaultPredictor`"]
-    yield Row("`fsaf.Predictor`, one image", one, base, [*both, *interfaces, *other])
+    yield Row(PREDICTION, one, base, [*both, *interfaces, *other])
     yield Row("`fsaf predict --no-draw`, per JPEG", "prediction.folder", base, [*peer, "FSAF"])
     yield Row("`fsaf eval`, per JPEG", "prediction.evaluation", base, [*peer, "FSAF"])
     on_host = replace(base, device="cpu", height=800, width=1333)
@@ -91,40 +98,62 @@ def measure(
     command = [python, "-m", "timed", module, function, contender, json.dumps(asdict(workload))]
     process = subprocess.run([*command, str(result)], cwd=HERE, capture_output=True, text=True)
     if process.returncode:
-        sys.exit(f"{contender} failed at {task}:\n{process.stderr}")
+        raise Failure(f"{contender} failed at {task}:\n{process.stderr}")
     return tuple(json.loads(result.read_text()).values())
 
 
-def table(base: Workload, args: argparse.Namespace) -> Iterator[str]:
+def take_turns(
+    row: Row, names: list[str], mmdetection: str, failures: list[str]
+) -> tuple[dict[str, list[float]], dict[str, int]]:
+    """Each contender's milliseconds and peak. One that fails does not cost the others theirs."""
+    if re.search("trainer|image|folder|evaluation", row.task):
+        measure("models.prepare", "FSAF", row.workload)  # or it would count in someone's memory
+    samples, peaks = defaultdict[str, list[float]](list), {}
+    for name in names:
+        try:
+            times, peaks[name] = measure(row.task, name, row.workload, mmdetection)
+            samples[name] += times
+        except Failure as failure:
+            print(failure, file=sys.stderr, flush=True)
+            failures.append(f"{name} at {row.name}")
+    return samples, peaks
+
+
+def table(base: Workload, args: argparse.Namespace, failures: list[str]) -> Iterator[str]:
     dtype = str(network_dtype(torch.device(base.device), "auto")).removeprefix("torch.")
     software = f"PyTorch {torch.__version__}; FSAF in {dtype}"
     machine = hardware(base.device, torch.get_num_threads())
     yield f"{machine}; {software}; {base.height}×{base.width} unless stated.\n"
     yield "| Work | Model | Median ms | Range | Peak GB | Speed-up |\n|---|---|---|---|---|---|"
-    fastest = {}
+    fastest, beside_targets = {}, []
     for row in rows(base, bool(args.mmdetection)):
         if not re.search(args.only, row.name):
             continue
-        if re.search("trainer|image|folder|evaluation", row.task):
-            measure("models.prepare", "FSAF", row.workload)  # or it would count in someone's memory
-        samples, peaks = defaultdict[str, list[float]](list), {}
-        for name in row.contenders * args.rounds:
-            times, peaks[name] = measure(row.task, name, row.workload, args.mmdetection)
-            samples[name] += times
+        if base.rehearsal:
+            row = row._replace(workload=replace(row.workload, height=base.height, width=base.width))
+        names = [x for x in row.contenders if not (args.without and re.search(args.without, x))]
+        samples, peaks = take_turns(row, names * args.rounds, args.mmdetection, failures)
         medians = {name: statistics.median(times) for name, times in samples.items()}
-        peer = min(median for name, median in medians.items() if name.startswith(PEERS))
-        fastest[row.name] = min(medians[x] for x in ("FSAF", "FSAF, compiled") if x in medians)
+        peer = min((x for name, x in medians.items() if name.startswith(PEERS)), default=math.nan)
         for index, (name, times) in enumerate(samples.items()):
             spread = f"{number(min(times))} to {number(max(times))}" if len(times) > 1 else "once"
             cells = [row.name * (not index), name, number(medians[name]), spread]
             yield f"| {' | '.join(cells)} | {peaks[name] / 1e9:.1f} | {peer / medians[name]:.2f}× |"
+        if ours := [medians[x] for x in ("FSAF", "FSAF, compiled") if x in medians]:
+            fastest[row.name] = min(ours)
+            if row.name in TARGETS_ON_H100 and (base.device == "cuda" or base.rehearsal):
+                beside_targets.append(
+                    f"- {row.name}: {medians.get('RetinaNet', math.nan) / min(ours):.2f}× plain "
+                    f"RetinaNet. The target on an H100 is {TARGETS_ON_H100[row.name]}×."
+                )
 
+    yield from ["", *beside_targets]
     if STEP in fastest:
         selection, arithmetic = (
             statistics.median(measure(f"training.{task}", "FSAF", base)[0]) / fastest[STEP]
             for task in ("selection", "step_at_peak")
         )
-        yield f"\n- Online selection, timed by itself, takes {selection:.2%} of the first step."
+        yield f"- Online selection, timed by itself, takes {selection:.2%} of the first step."
         yield (
             f"- The step's arithmetic, counted with plain convolutions, runs at {arithmetic:.0%} "
             "of the rate of a large matrix product."
@@ -145,6 +174,8 @@ def main() -> None:
     parser.add_argument("--mmdetection", default="", metavar="PYTHON", help="a Python that has it")
     parser.add_argument("--weights", metavar="FILE", help="of timm's ResNet-50; default: download")
     parser.add_argument("--only", default="", metavar="PATTERN", help="rows whose names match")
+    parser.add_argument("--without", metavar="PATTERN", help="contenders to leave out")
+    parser.add_argument("--rehearse", action="store_true", help="tiny inputs, to try the code")
     parser.add_argument("--rounds", type=int, default=1, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=3, help="at least, per turn")
     parser.add_argument(
@@ -154,14 +185,17 @@ def main() -> None:
     height, width = args.size or ((800, 1333) if args.device == "cuda" else (512, 672))
     weights = args.weights or hf_hub_download("timm/resnet50.tv_in1k", "model.safetensors")
 
-    lines = []
+    lines, failures = [], list[str]()
     with tempfile.TemporaryDirectory() as folder:
         torch.save(read_file(weights), backbone := f"{folder}/backbone.pth")
-        for line in table(
-            Workload(args.device, height, width, backbone, folder, args.seconds), args
-        ):
+        base = Workload(args.device, height, width, backbone, folder, args.seconds)
+        if args.rehearse:
+            base = replace(base, height=96, width=128, seconds=0, rehearsal=True)
+        for line in table(base, args, failures):
             print(line, flush=True)
             lines.append(line)
+    if failures:
+        sys.exit(f"These failed: {'; '.join(failures)}.")
     if args.write:
         replace_table("speed.md", args.device, lines)
 

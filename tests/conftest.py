@@ -8,6 +8,7 @@ from hypothesis import Phase, settings
 
 from fsaf.cli import main
 from fsaf.data.scenes import write_scenes
+from graphs import DEVICES, imitate_graphs
 from helpers import as_list
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Tests reach no other machine.
@@ -37,6 +38,14 @@ def _fresh_logging():
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.INFO)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """A GPU with real CUDA graphs, and its twin: the CPU with a stand-in for them."""
+    if request.param == "cpu":
+        imitate_graphs(monkeypatch)
+    return request.param
 
 
 @pytest.fixture(scope="session")

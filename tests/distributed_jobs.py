@@ -1,13 +1,27 @@
 """What the processes of training/test_distributed.py run."""
 
+import logging
+import time
+from logging.handlers import BufferingHandler
+
+import pytest
 import torch
 import torch.distributed as dist
 
 from fsaf.runtime import wanted_route
+from fsaf.training.interruption import Interruption
 from fsaf.training.step import Step
-from helpers import lively, random_batch, tiny_model
+from graphs import FailingTape, StaleTape, Tape, broken_compiler, imitate_graphs
+from helpers import lively, random_batch, tiny_model, train
 
 STEPS = 3
+# The second process's compiler and graphs, and MODEL.FSAF.COMPILE and CUDA_GRAPHS.
+FAULTS = {
+    "eager": (None, Tape, "never", False),
+    "compiler": (broken_compiler, Tape, "always", True),
+    "capture": (None, FailingTape, "never", True),
+    "replay": (None, StaleTape, "never", True),
+}
 
 
 def batch_of(rank):
@@ -28,3 +42,27 @@ def save_gradients(device, folder):
     assert not step.fast_path.dropped
     averaged = {name: parameter.grad for name, parameter in model.named_parameters()}
     torch.save((batch, averaged), folder / f"{rank}.pth")
+
+
+def train_with_faults(settings, folder):
+    """One run for each fault, which only the second process has."""
+    rank, results = dist.get_rank(), {}
+    for name, (compiler, graph, mode, graphs) in FAULTS.items():
+        logging.getLogger("fsaf").addHandler(log := BufferingHandler(1000))
+        with pytest.MonkeyPatch.context() as patch:
+            imitate_graphs(patch, graph if rank else Tape)
+            patch.setattr(torch, "compile", compiler if rank else lambda function: function)
+            keys = {"MODEL.FSAF.COMPILE": mode, "MODEL.FSAF.CUDA_GRAPHS": graphs}
+            trainer = train(settings | keys | {"OUTPUT_DIR": str(folder / name)})
+        warnings = [x.getMessage() for x in log.buffer if x.levelno >= logging.WARNING]
+        results[name] = str(trainer._trainer.fast_path.route), warnings, trainer.model.state_dict()
+    torch.save(results, folder / f"{rank}.pth")
+
+
+def fail_as_nccl_does():
+    """On one process. The other is ended as a trainer is before its first step."""
+    with Interruption().listening():
+        dist.barrier()
+        if dist.get_rank():
+            raise dist.DistBackendError("NCCL error: unhandled system error. Cuda failure 802")
+        time.sleep(60)

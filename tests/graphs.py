@@ -3,11 +3,14 @@
 import contextlib
 from unittest.mock import MagicMock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fsaf.runtime import capture, trial
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Tape(TorchDispatchMode):
@@ -55,6 +58,7 @@ def imitate_graphs(patch, graph=Tape):
     for name in ("Stream", "stream", "current_stream", "device", "graph_pool_handle"):
         patch.setattr(torch.cuda, name, MagicMock())
     patch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
+    patch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
     patch.setattr(torch.cuda, "CUDAGraph", graph)
     patch.setattr(torch.cuda, "graph", graph.record)
     patch.setattr(capture, "can_capture", lambda device: True)
@@ -64,6 +68,13 @@ def imitate_graphs(patch, graph=Tape):
 class FailingTape(Tape):
     def record(self, *args, **kwargs):
         raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def broken_compiler(function):
+    def compiled(*arguments):
+        raise RuntimeError("Python.h: No such file or directory\n\nSet TORCH_LOGS to see more.")
+
+    return compiled
 
 
 class StaleTape(Tape):

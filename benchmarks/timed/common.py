@@ -28,6 +28,7 @@ class Workload:
     boxes: int = 7
     classes: int = 80
     photo: bool = False  # files of 12 megapixels, in place of COCO's sizes
+    rehearsal: bool = False  # a single call will do
 
     def batch(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each image with its boxes and classes."""
@@ -85,11 +86,11 @@ class Workload:
         """Milliseconds for each of the `items` that a call deals with, after warming up."""
         # A GPU runs behind the host, as in real training, so it is timed over a block of calls.
         block = 10 if self.device == "cuda" and items == 1 else 1
-        for _ in range(3 * block if self.device == "cuda" else 1):
+        for _ in range(3 * block if self.device == "cuda" else 1 - self.rehearsal):
             call()
         samples: list[float] = []
         began = self.now()
-        while len(samples) < 3 or self.now() - began < self.seconds:
+        while len(samples) < (1 if self.rehearsal else 3) or self.now() - began < self.seconds:
             start = self.now()
             for _ in range(block):
                 call()

@@ -15,12 +15,19 @@ from fsaf.checkpoint import Checkpointer
 from fsaf.checkpoint.stored import write_checkpoint
 from fsaf.config import as_overrides, load_config
 from fsaf.data.mapper import Mapper
+from fsaf.runtime import FastPath
 
 from .common import Workload, raise_scores
 
 
 def is_peer(contender: str) -> bool:
     return contender.startswith("RetinaNet")
+
+
+def require_fast_path(path: FastPath | None) -> None:
+    """A timing under the wrong name would be worse than none."""
+    if path and path.dropped:
+        raise RuntimeError(f"The fast path failed its check: {list(path.dropped.values())}")
 
 
 def config(contender: str, workload: Workload) -> CfgNode:

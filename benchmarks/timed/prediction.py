@@ -9,6 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+from detectron2 import _C
 from detectron2.engine import DefaultPredictor, DefaultTrainer
 from detectron2.evaluation import COCOEvaluator
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
@@ -56,7 +57,9 @@ def one_image(contender: str, workload: Workload) -> list[float]:
     with _autocast(contender, workload):
         if isinstance(predictor, DefaultPredictor):
             return workload.repeat(lambda: predictor(image)["instances"].to("cpu"))
-        return workload.repeat(lambda: predictor(image))
+        times = workload.repeat(lambda: predictor(image))
+    models.require_fast_path(predictor.model.fast_prediction.path)
+    return times
 
 
 def folder(contender: str, workload: Workload) -> list[float]:
@@ -84,7 +87,8 @@ def evaluation(contender: str, workload: Workload) -> list[float]:
     cfg.DATASETS.TEST = models.registered(source)
     if not models.is_peer(contender):
         return workload.repeat(lambda: fsaf.Trainer.test(cfg, model), count)
-    evaluator = COCOEvaluator(cfg.DATASETS.TEST[0], output_dir=cfg.OUTPUT_DIR)
+    fast = hasattr(_C, "COCOevalEvaluateImages")  # Detectron2 may come without its compiled part.
+    evaluator = COCOEvaluator(cfg.DATASETS.TEST[0], output_dir=cfg.OUTPUT_DIR, use_fast_impl=fast)
     with _autocast(contender, workload):
         return workload.repeat(lambda: DefaultTrainer.test(cfg, model, evaluator), count)
 

@@ -37,10 +37,9 @@ def step(contender: str, workload: Workload) -> list[float]:
     dtype = network_dtype(model.device, keys.PRECISION)
     route = wanted_route(model.device, keys.COMPILE, keys.CUDA_GRAPHS)
     ours = Step(model, [], optimizer, cfg.SOLVER.MAX_GRAD_NORM, dtype=dtype, route=route)
-    ours(batch)
-    if ours.fast_path.dropped:  # A timing under the wrong name would be worse than none.
-        raise RuntimeError(f"The fast path failed its check: {ours.fast_path.dropped}")
-    return workload.repeat(lambda: ours(batch))
+    times = workload.repeat(lambda: ours(batch))
+    models.require_fast_path(ours.fast_path)
+    return times
 
 
 @torch.no_grad()
@@ -95,6 +94,7 @@ def trainer(contender: str, workload: Workload) -> list[float]:
     running._hooks = [hook for hook in running._hooks if type(hook).__name__ not in brief]
     running.register_hooks([clock := _Clock(workload.now, block)])
     running.train()
+    models.require_fast_path(getattr(running._trainer, "fast_path", None))
     return [1000 * (b - a) / block for a, b in itertools.pairwise(clock.times[1:])]
 
 

@@ -1,25 +1,24 @@
 """Captured runs equal eager ones: on a GPU, and on the CPU against a stand-in for CUDA graphs."""
 
+import gc
 import threading
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
+from detectron2.modeling import build_model
 
+from fsaf.config import load_config, shipped_configs
 from fsaf.modeling.fast_prediction import CALLS_BEFORE_CHECK, SIGHTINGS_BEFORE_GRAPH
 from fsaf.runtime import Route, capture
+from fsaf.runtime.watch import ModelWatch
+from fsaf.training.optimizer import build_optimizer
 from fsaf.training.step import Step
-from graphs import imitate_graphs
-from helpers import assert_same_detections, lively, random_batch, tiny_model
+from helpers import assert_same_detections, lively, random_batch, tiny_config, tiny_model
 
 SIZES = [((120, 150), (140, 100)), ((96, 200), (90, 180))]
 GRAPHS = Route(graphs=True)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cpu":
-        imitate_graphs(monkeypatch)
-    return request.param
 
 
 def sgd_step(model, route, **options):
@@ -40,7 +39,22 @@ def test_captured_training_equals_eager(device, name):
     assert (fast.fast_path.route, fast.fast_path.graphs) == (GRAPHS, 2)
 
 
-def warmed_up(device, **settings):
+def test_the_hooks_of_our_own_vit_do_not_cost_it_its_graphs(device):
+    vit = {"MODEL.BACKBONE.NAME": "build_timm_backbone", "MODEL.TIMM.NAME": "test_vit"}
+    model = tiny_model(vit | {"MODEL.DEVICE": device}, "fsaf_plus_R_50_FPN_1x")
+    step = sgd_step(model, GRAPHS)
+    step(random_batch(0))
+    assert (step.fast_path.dropped, step.fast_path.graphs) == ({}, 1)
+
+
+@pytest.mark.parametrize("name", [x for x in shipped_configs() if "/" not in x and "Base" not in x])
+def test_no_shipped_recipe_counts_as_hooked(name):
+    with torch.device("meta"):
+        model = build_model(load_config(name, ["MODEL.DEVICE", "meta"]))
+    assert not ModelWatch(model).has_hooks(on_gradients=True)
+
+
+def warmed_up(device):
     """A model that has predicted enough to replay, and one that never will."""
     fast, plain = (
         lively(tiny_model({"MODEL.DEVICE": device, "MODEL.FSAF.CUDA_GRAPHS": on})).eval()
@@ -108,6 +122,16 @@ def test_a_thread_that_has_run_nothing_does_not_record(device):
     assert len(cache) == 1
 
 
+def test_no_garbage_is_collected_during_a_recording(device):
+    collecting = []
+    cache = capture.GraphCache(
+        lambda x: collecting.append(gc.isenabled()) or -x, torch.device(device)
+    )
+    cache(torch.ones(2, device=device))
+    cache.record(1)
+    assert [*collecting, gc.isenabled()] == [True, False, True]
+
+
 @pytest.mark.parametrize(
     ("peak", "graphs", "reason"), [(0, 4, "4 sizes have one"), (7, 0, "twice the peak memory")]
 )
@@ -124,18 +148,31 @@ def test_recording_ends_at_a_limit_and_says_so_once(
     assert (len(cache), caplog.text.count(reason)) == (graphs, 1)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_step_never_waits_for_the_gpu(dtype):
-    model = tiny_model({"MODEL.DEVICE": "cuda", "MODEL.FSAF.PRECISION": "auto"})
-    step, batch = sgd_step(model, GRAPHS, dtype=dtype), random_batch(0)
-    for entry in batch:
+@pytest.mark.parametrize("optimizer", ["sgd", "muon_head"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_step_never_waits_for_the_device(device, dtype, optimizer):
+    settings = {"MODEL.DEVICE": device, "MODEL.FSAF.PRECISION": "auto"}
+    cfg = tiny_config(settings | {"SOLVER.OPTIMIZER": optimizer, "SOLVER.BASE_LR": 1e-4})
+    model, batch = tiny_model(settings), random_batch(0, sizes=((64, 64),) * 2)
+    step = Step(model, [], build_optimizer(cfg, model), 10, dtype=dtype, route=GRAPHS)
+    for entry in batch if device == "cuda" else []:
         entry["image"] = entry["image"].pin_memory()
-    step(batch), step(batch)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    step(batch)
+    with never_waiting(device):
         losses = step(batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert all(loss.isfinite() for loss in losses.values())
     assert step.fast_path.graphs == 1
+
+
+@contextmanager
+def never_waiting(device):
+    """A CPU cannot tell, but it can tell `GradScaler`'s one way of asking for a value."""
+    if device == "cpu":
+        with patch.object(torch.Tensor, "item", side_effect=AssertionError):
+            yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -10,6 +10,7 @@ from torch import nn
 
 from fsaf.runtime import fix_weights, network_dtype, speed_up_layers, winograd
 from fsaf.runtime.layers import FastConv2d
+from graphs import DEVICES
 from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
 
 
@@ -43,6 +44,46 @@ def test_padding_channels_keeps_the_output():
     x = torch.randn(2, 8, 6, 6)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(fast(x), plain(x), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_group_norm_stays_in_half_precision_and_close_to_float32(device, dtype):
+    torch.manual_seed(0)
+    plain = nn.GroupNorm(4, 16).to(device)
+    for parameter in plain.parameters():
+        nn.init.uniform_(parameter, 0.5, 2)
+    fast = copy.deepcopy(plain)
+    speed_up_layers(fast)
+    x = (torch.randn(2, 16, 9, 7, device=device) + 1).to(dtype, memory_format=torch.channels_last)
+    slope = torch.randn(x.shape, device=device)
+    with torch.autocast(device, dtype):  # A CPU is sent down the GPU's branch.
+        ours = (fast if device == "cuda" else fast.in_own_type)(x.requires_grad_())
+    assert ours.dtype == dtype
+    found, expected = (
+        [y, *torch.autograd.grad((y * slope).sum(), [x, *layer.parameters()])]
+        for y, layer in ((ours, fast), (plain(x.float()), plain))
+    )
+    for value, exact in zip(found, expected, strict=True):
+        assert (value - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, Conv2d])
+@pytest.mark.parametrize("inputs", [4, 8, 12, 16])
+def test_narrow_strided_convolutions_survive_and_equal_plain_ones(kind, inputs):
+    torch.manual_seed(0)
+    plain = kind(inputs, 32, 1, stride=2)
+    fast = copy.deepcopy(plain)
+    speed_up_layers(fast)
+    for size in [(33, 47), (64, 80)] * 3:  # Corrupted memory takes a few calls to show.
+        x = torch.randn(2, inputs, *size, dtype=torch.float64, requires_grad=True)
+        ours = fast(x.float().contiguous(memory_format=torch.channels_last))
+        exact, slope = plain.double()(x), torch.randn(ours.shape)
+        found, expected = (
+            [y, *torch.autograd.grad((y * slope).sum(), [x, *layer.parameters()])]
+            for y, layer in ((ours, fast), (exact, plain))
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3, check_dtype=False)
 
 
 @pytest.mark.parametrize(

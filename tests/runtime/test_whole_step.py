@@ -9,6 +9,7 @@ from fsaf.modeling.anchor_matching import compare_anchors
 from fsaf.runtime import Route
 from fsaf.runtime.compilation import should_compile
 from fsaf.training.step import Step
+from graphs import DEVICES
 from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
 
 MODELS = {
@@ -23,7 +24,6 @@ MODELS = {
     ),
     "plus": ({}, "fsaf_plus_R_50_FPN_1x"),
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Large, because the compiler's CPU code comes in two forms, for sums below and above 4096 terms.
 SIZES = [((540, 530), (500, 520)), ((570, 640), (550, 600)), ((630, 540), (610, 530))]
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from distributed_jobs import STEPS, save_gradients
+from distributed_jobs import STEPS, fail_as_nccl_does, save_gradients, train_with_faults
+from fsaf import UserError
 from fsaf.cli import main
 from fsaf.training import Cluster
 from helpers import TINY, as_list, edit_json, gradients, lively, tiny_model
@@ -47,18 +48,49 @@ def test_the_gradient_is_the_mean_of_the_processes_own(tmp_path):
     assert_gradients_are_the_mean(tmp_path, "cpu", 2)
 
 
+def test_the_captured_step_in_a_group_of_one(device, tmp_path):
+    backend = {"cuda": "nccl", "cpu": "gloo"}[device]
+    dist.init_process_group(backend, (tmp_path / "meet").as_uri(), world_size=1, rank=0)
+    try:
+        save_gradients(device, tmp_path)
+    finally:
+        dist.destroy_process_group()
+    assert_gradients_are_the_mean(tmp_path, device, 1)
+
+
 @pytest.mark.gpu
-def test_the_captured_step_under_nccl(tmp_path):
-    job, count = partial(save_gradients, "cuda", tmp_path), torch.cuda.device_count()
-    if count > 1:
-        Cluster(count).run(job, "cuda")
-    else:
-        dist.init_process_group("nccl", (tmp_path / "meet").as_uri(), world_size=1, rank=0)
-        try:
-            job()
-        finally:
-            dist.destroy_process_group()
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="no second GPU")
+def test_the_captured_step_on_all_gpus(tmp_path):
+    count = torch.cuda.device_count()
+    Cluster(count).run(partial(save_gradients, "cuda", tmp_path), "cuda")
     assert_gradients_are_the_mean(tmp_path, "cuda", count)
+
+
+def test_a_fault_on_one_rank_is_dropped_by_both_and_the_weights_are_eager_codes(
+    on_scenes, tmp_path
+):
+    settings = on_scenes | {"DATASETS.TEST": (), "MODEL.RESNETS.NORM": "BN"}
+    settings |= {"SOLVER.MAX_ITER": 4, "INPUT.MIN_SIZE_TRAIN": (96,)}
+    Cluster(2).run(partial(train_with_faults, settings, tmp_path), "cpu")
+    expected = {
+        "compiler": ("CUDA graphs", "RuntimeError: Python.h: No such file or directory$"),
+        "capture": ("eager code", "RuntimeError: operation not permitted when stream is capturing"),
+        "replay": ("eager code", r"the \w+ \(\S+\) and eager code's differ by \d+%"),
+    }
+    for rank in range(2):
+        results = torch.load(tmp_path / f"{rank}.pth")
+        assert results["eager"][:2] == ("eager code", [])
+        for fault, (wanted, reason) in expected.items():
+            route, (line,), weights = results[fault]
+            assert route == wanted
+            assert re.match(f"Using {wanted} for training, not .*: on rank 1, {reason}", line)
+            torch.testing.assert_close(weights, results["eager"][2], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_nccls_own_words_reach_the_user():
+    with pytest.raises(UserError, match=r"NCCL failed.*\n.*system error. Cuda failure 802"):
+        Cluster(2).run(fail_as_nccl_does, "cpu")
 
 
 def job(data, folder, settings, *options, log="log"):

@@ -46,6 +46,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     settings(command("demo", "Train on generated scenes and draw detections, in a few minutes."))
 
+    doctor = command("doctor", "Check that this machine can train, and time it.", output=False)
+    doctor.add_argument("--device", metavar="NAME", help="cpu, cuda or a GPU's number")
+    settings(doctor)
+
     check = command("check", "Count a dataset's images and boxes, and list its problems.")
     check.add_argument("data", metavar="DATA", help=DATA_HELP)
     settings(check)

@@ -1,5 +1,6 @@
 """The loader's worker processes: how they take signals, and how they send their results."""
 
+import gc
 import os
 import signal
 import threading
@@ -38,7 +39,7 @@ class Loader(DataLoader[Record]):
             num_workers=workers,
             collate_fn=partial(_ready_to_send, shared=shared),
             pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",
-            worker_init_fn=_listen_to_parent,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or starting it would draw from training's
         )
 
@@ -53,7 +54,12 @@ class Loader(DataLoader[Record]):
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def _listen_to_parent(worker: int) -> None:
+def _start_worker(worker: int) -> None:
+    gc.freeze()  # A forked process crashes if it frees its parent's garbage on the GPU.
+    _listen_to_parent()
+
+
+def _listen_to_parent() -> None:
     def exit_when_told() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
             pass

@@ -64,9 +64,14 @@ def pad_objects(inputs: Inputs, num_classes: int, device: torch.device) -> Objec
     boxes = [entry["instances"].gt_boxes.tensor.cpu() for entry in inputs]
     classes = [entry["instances"].gt_classes.cpu() for entry in inputs]
     count = max(1, *map(len, boxes))
-    if device.type == "cuda":  # Each count needs a CUDA graph of its own, so keep to a few.
-        count = max(16, 1 << (count - 1).bit_length())
+    if device.type == "cuda":
+        count = padded_count(count)
     return Objects(*(_send(tensor, device) for tensor in Objects.pad(boxes, classes, count)))
+
+
+def padded_count(objects: int) -> int:
+    """Each count needs a CUDA graph of its own, so keep to a few."""
+    return max(16, 1 << (objects - 1).bit_length())
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:

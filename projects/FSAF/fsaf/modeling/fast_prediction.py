@@ -31,6 +31,7 @@ class _Prediction(Work):
             "scores": found.scores,
             "corners": (weights * found.boxes).sum(1),
             "sides": (weights * sides).sum(1),
+            "classes": (weights * (found.classes[..., None] + 1)).sum(1),
         }
         return {name: {"of the candidates": value} for name, value in figures.items()}
 
@@ -57,6 +58,9 @@ class FastPrediction:
             path = self.path = FastPath(_Prediction(model, dtype), wanted, "prediction")
         if path.watch.has_hooks():
             return model.find_candidates(images, per_level)
-        (found,) = path([(images, per_level)])
-        path.record(SIGHTINGS_BEFORE_GRAPH)
+        # A graph's inputs must be writable in any mode, and compiled code serves only one mode.
+        with torch.inference_mode(False), torch.no_grad():
+            images = Images(*(x.clone() if x.is_inference() else x for x in images))
+            (found,) = path([(images, per_level)])
+            path.record(SIGHTINGS_BEFORE_GRAPH)
         return found

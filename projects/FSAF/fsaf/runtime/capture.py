@@ -4,10 +4,12 @@ At two images per step a GPU spends most of its time waiting for Python to launc
 A graph launches them all at once.
 """
 
+import gc
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +60,7 @@ class GraphCache:
         self._function, self._device = function, device
         self._graphs: dict[Hashable, _Graph] = {}
         self._sightings: Counter[Hashable] = Counter()
-        self._waiting: dict[Hashable, Any] = {}  # the arguments of shapes that have no graph yet
+        self._waiting: dict[Hashable, Any] = {}  # arguments that have no graph yet, without values
         self._full = False
         self._thread = threading.local()
         with torch.cuda.device(device):
@@ -84,7 +86,8 @@ class GraphCache:
         # cuDNN and cuBLAS make a handle for each thread, and cannot while recording.
         if not getattr(self._thread, "has_run", False):
             return
-        for key in [key for key in self._waiting if self._sightings[key] >= sightings]:
+        # The commonest come first, in case that not all of them fit.
+        for key in [key for key, count in self._sightings.most_common() if count >= sightings]:
             with _RECORDING, torch.cuda.device(self._device):
                 if limit := self._limit_reached():
                     logger.info(f"New input sizes now run without CUDA graphs: {limit}.")
@@ -104,36 +107,43 @@ class GraphCache:
     def _run_plainly(self, key: Hashable, arguments: tuple[Any, ...]) -> Any:
         """On the stream that will record, since libraries set up some of their state per stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            result = self._function(*arguments)
-        torch.cuda.current_stream().wait_stream(self._stream)
+        try:
+            with torch.cuda.stream(self._stream):
+                result = self._function(*arguments)
+        finally:  # Kernels that were launched before an error still write to the gradients.
+            torch.cuda.current_stream().wait_stream(self._stream)
         self._thread.has_run = True
         if not self._full:
             self._sightings[key] += 1
-            self._waiting.pop(key, None)
-            self._waiting[key] = arguments
-            if len(self._waiting) > MAX_GRAPHS // 4:  # Ever new shapes must not fill the memory.
-                del self._waiting[oldest := next(iter(self._waiting))], self._sightings[oldest]
+            self._waiting[key] = _zeros_like(arguments, torch.device("meta"))
         return result
 
     def _record(self, arguments: tuple[Any, ...]) -> _Graph:
-        graph, inferring = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
-        learning = torch.is_grad_enabled()
-        # Tensors made in inference mode could not be filled again outside it: neither the inputs,
-        # nor the generator's state that PyTorch makes at its first recording.
-        with torch.inference_mode(False):
-            fixed = tree_map_only(Tensor, Tensor.clone, arguments)
-            # Other threads, such as the loader's and NCCL's, may go on using the GPU meanwhile.
-            with (
-                torch.cuda.stream(torch.cuda.current_stream()),  # restored even if this fails
-                torch.cuda.graph(
-                    graph, self._pool, self._stream, capture_error_mode="thread_local"
-                ),
-                torch.inference_mode(inferring),
-                torch.set_grad_enabled(learning),
-            ):
-                outputs = self._function(*fixed)
+        graph, fixed = torch.cuda.CUDAGraph(), _zeros_like(arguments, self._device)
+        # Other threads, such as the loader's and NCCL's, may go on using the GPU meanwhile.
+        with (
+            _without_garbage_collection(),
+            torch.cuda.stream(torch.cuda.current_stream()),  # restored even if this fails
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            outputs = self._function(*fixed)
         return _Graph(graph, _tensors(fixed), outputs)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Destroying the graphs of a discarded model would break a recording."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _zeros_like(tree: Any, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda x: torch.zeros_like(x, device=device), tree)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -65,12 +65,13 @@ class FastConv2d(Conv2d):
 class FastGroupNorm(nn.GroupNorm):
     """Stays in half precision, where CUDA's autocast would cast to float32 and back.
 
-    The kernel takes its statistics in float32 either way.
+    The kernel sums in float32 either way.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (x.is_cuda and self.affine):
-            return super().forward(x)
+        return self.in_own_type(x) if x.is_cuda and self.affine else super().forward(x)
+
+    def in_own_type(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
             return group_norm(x, self.num_groups, weight, bias, self.eps)

@@ -1,6 +1,6 @@
 """Every private name of PyTorch's and Detectron2's that we rely on. Check these at an upgrade."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,14 @@ def convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -
 
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     torch._foreach_lerp_(tensors, ends, weight)
+
+
+def copy_all(tensors: list[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(tensors, list(sources))
+
+
+def subtract_all(tensors: list[Tensor], others: Sequence[Tensor], factor: float) -> None:
+    torch._foreach_sub_(tensors, list(others), alpha=factor)
 
 
 def mark_dynamic(tensor: Tensor, dimensions: int | list[int]) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 from torch import nn
 
 from . import private
-from .layers import Subsample
 
 
 class ModelWatch:
@@ -29,7 +28,8 @@ class ModelWatch:
         """Whether the user has a hook on the model, which a replay would not run."""
         self._follow_modules()
         hooks = (hook for table in self._hooks if table for hook in table.values())
-        if any(not isinstance(hook, Subsample) for hook in hooks):
+        # Our own hooks belong to the network: they depend on nothing but their inputs.
+        if any(not str(getattr(x, "__module__", "")).startswith("fsaf.") for x in hooks):
             return True
         tensors = (x for table in self._tensors for x in table.values() if x is not None)
         return on_gradients and any(map(private.has_gradient_hooks, tensors))

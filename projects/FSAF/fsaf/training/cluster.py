@@ -9,7 +9,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -123,33 +123,35 @@ def _wait_for(processes: list[Any]) -> int:
 
 
 def _cause(code: int, reports: list[Path], received: list[int]) -> BaseException:
-    texts = {
-        file.suffixes[0]: file.read_text("utf-8") for file in reversed(reports)
-    }  # each kind's first
+    """From the reports, oldest first. Later ones may only follow from our ending the others."""
+    texts = {file.suffixes[0]: file.read_text("utf-8") for file in reversed(reports)}
+    first = reports[0].suffixes[0] if reports else ""
     if ".mistake" in texts:
         return UserError(texts[".mistake"])
     if ".fault" in texts:
         return RuntimeError(f"One of the processes failed:\n\n{texts['.fault']}")
-    if received or (".interrupted" in texts and code > 0):
+    if received or (first == ".interrupted" and code > 0):
         number = received[0] if received else signal.SIGTERM
         return Interrupted(texts.get(".interrupted", "Interrupted."), number)
+    if first == ".nccl" and code in (1, -signal.SIGTERM):
+        return UserError(f"NCCL failed. A run goes on with --resume. It said:\n{texts[first]}")
     if code < 0:
         return UserError(
             f"A process was killed by {signal.Signals(-code).name}, so the others have stopped. "
             "A run goes on with --resume."
         )
-    if ".contact" not in texts:
+    if not (said := texts.get(".contact") or texts.get(".nccl")):
         return UserError(f"A process exited with status {code}. A run goes on with --resume.")
     return UserError(
-        "The processes lost contact. A run goes on with --resume. The error was:\n"
-        + texts[".contact"]
+        f"The processes lost contact. A run goes on with --resume. The error was:\n{said}"
     )
 
 
 def _run_process(local_rank: int, cluster: Cluster, url: str, device: str, scratch: Path) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # It also comes if the parent dies.
     try:
-        with _without_standard_output():  # where gloo announces each connection
+        # gloo announces each connection there, but it is also where NCCL explains its errors.
+        with nullcontext() if os.environ.get("NCCL_DEBUG") else _without_standard_output():
             _join(local_rank, cluster, url, device)
         with speaking(aloud=comm.is_main_process()):
             pickle.loads((scratch / "job").read_bytes())()
@@ -211,5 +213,5 @@ def _classify(error: BaseException) -> tuple[str, str]:
         return "mistake", explain(error)
     # Often it only follows from another process's failure, whose own report then comes first.
     if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-        return "contact", f"{type(error).__name__}: {error}"
+        return "nccl" if "NCCL" in str(error) else "contact", f"{type(error).__name__}: {error}"
     return "fault", "".join(traceback.format_exception(error))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import network_dtype
+from ..runtime.private import copy_all, subtract_all
 
 
 class Muon(torch.optim.AdamW):
@@ -66,8 +67,8 @@ class Muon(torch.optim.AdamW):
         if (found_inf := getattr(self, "found_inf", None)) is not None:
             skip = found_inf.bool()
             after, change = torch.where(skip, before, after), torch.where(skip, 0, change)
-        torch._foreach_copy_(momenta, after.unbind())
-        torch._foreach_sub_(weights, change.unbind(), alpha=rate)
+        copy_all(momenta, after.unbind())
+        subtract_all(weights, change.unbind(), rate)
 
 
 def _as_stored(weight: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from detectron2.layers import NaiveSyncBatchNorm
 from detectron2.utils import comm
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from ..planning.schedule import micro_batch
 from ..runtime import EAGER, Evidence, FastPath, Route, Work, autocast_to, is_recording_round
 
 Losses = dict[str, Tensor]
+SIGHTINGS_BEFORE_GRAPH = 2
 SCALE_IN_CHECK = 128.0  # for float16: low enough not to overflow, as a run's first steps may
 
 
@@ -61,7 +63,7 @@ class Gradients(Work):
         try:
             losses = call()
             gradients = zip(self.parameters, self.views, strict=True)
-            return {"loss": losses, "gradient of": {name: x.clone() for name, x in gradients}}
+            return {"loss": losses, "gradient": {name: x.clone() for name, x in gradients}}
         finally:
             self.zero()
             self.loss_scale.copy_(scale)
@@ -113,7 +115,7 @@ class Step:
         """Learn from one batch, and return its losses, which stay on the device."""
         self.gradients.zero()
         if is_recording_round(self._steps):
-            self.fast_path.record(sightings=2)
+            self.fast_path.record(SIGHTINGS_BEFORE_GRAPH)
         self._steps += 1
         if self.scaler.is_enabled():
             self.gradients.loss_scale.copy_(self.scaler.scale(self._one))
@@ -126,16 +128,21 @@ class Step:
 
     def _add_up(self, batches: list[Inputs]) -> list[Losses]:
         model: Any = self.model
-        if not getattr(model, "steps_on_tensors", False) or self._is_hooked():
-            return [self.gradients.run(model, batch) for batch in batches]
-        return self.fast_path([*map(model.training_batch, batches)], undo=self.gradients.zero)
+        if getattr(model, "steps_on_tensors", False):
+            hooked = self.fast_path.watch.has_hooks(on_gradients=True)
+            if self._steps == 1:
+                self._rule_out_fast_path(hooked)
+            if not hooked:  # Only the model's `forward` runs all hooks.
+                calls = [model.training_batch(batch) for batch in batches]
+                return self.fast_path(calls, undo=self.gradients.zero)
+        return [self.gradients.run(model, batch) for batch in batches]
 
-    def _is_hooked(self) -> bool:
-        """Only the model's `forward` runs hooks. If a rank has any, none waits for a check."""
-        hooked = self.fast_path.watch.has_hooks(on_gradients=True)
-        if self._steps == 1 and any(comm.all_gather(hooked)):
+    def _rule_out_fast_path(self, hooked: bool) -> None:
+        """On all ranks together, so that none waits for a check that another leaves out."""
+        if any(comm.all_gather(hooked)):
             self.fast_path.stay_eager("the model has hooks, which only eager code runs")
-        return hooked
+        elif _talks_to_other_ranks(self.model):
+            self.fast_path.stay_eager("SyncBN needs every rank to run the same passes")
 
     def _update(self, passes: int) -> None:
         total = self.gradients.buffer
@@ -151,6 +158,11 @@ class Step:
             total.mul_((self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
         self.scaler.step(self.optimizer)  # A fused optimizer skips an overflow on the device.
         self.scaler.update()
+
+
+def _talks_to_other_ranks(model: nn.Module) -> bool:
+    kinds = (nn.SyncBatchNorm, NaiveSyncBatchNorm)
+    return comm.get_world_size() > 1 and any(isinstance(x, kinds) for x in model.modules())
 
 
 def _start_momentum_at_zero(optimizer: torch.optim.Optimizer) -> None:
