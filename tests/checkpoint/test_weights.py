@@ -46,7 +46,11 @@ def hub(tmp_path, monkeypatch):
     return serve
 
 
-ONE_CONFIG_PER_BACKBONE = {load_config(name).MODEL.WEIGHTS: name for name in shipped_configs()}
+ONE_CONFIG_PER_BACKBONE = {
+    cfg.MODEL.WEIGHTS: name
+    for name in shipped_configs()
+    if not (cfg := load_config(name)).MODEL.TIMM.NAME  # Those are in test_backbones.py.
+}
 
 
 @pytest.mark.parametrize("weights", sorted(set(ONE_CONFIG_PER_BACKBONE) - {""}))

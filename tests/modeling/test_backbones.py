@@ -14,8 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map
 from torchvision.transforms.functional import normalize
 
+import fsaf
 from fsaf import UserError
+from fsaf.api.train import SIZES
 from fsaf.checkpoint import read_checkpoint
+from fsaf.config import load_config
 from fsaf.modeling.backbones import pretrained_depths, pretrained_parts
 from fsaf.training.optimizer import build_optimizer
 from helpers import command, gradients, random_batch, tiny_config, train
@@ -73,6 +76,28 @@ def test_weights_of_another_network_than_their_cards_are_refused(tmp_path):
     save_file(timm.create_model(VIT).state_dict(), tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="does not hold the weights of timm's test_convnext"):
         read_checkpoint(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_each_size_states_the_network_and_the_statistics_of_its_weights(size):
+    model = load_config(SIZES[size]).MODEL
+    card = timm.models.get_pretrained_cfg(model.WEIGHTS.removeprefix("hf://timm/"))
+    assert card.architecture == model.TIMM.NAME
+    stated = [*model.PIXEL_MEAN, *model.PIXEL_STD]
+    assert stated == pytest.approx([255 * x for x in (*card.mean, *card.std)])
+
+
+def test_a_size_cannot_go_with_a_config(scenes):
+    with pytest.raises(SystemExit, match="Give only one"):
+        command("train", scenes, "--size", "fast", "--config", "fsaf_demo")
+
+
+def test_weights_alone_choose_the_backbone_of_a_run(scenes, tmp_path):
+    publish("test_efficientnet", tmp_path)
+    small = {"MODEL.FPN.OUT_CHANNELS": 32, "SOLVER.MAX_ITER": 1, "DATASETS.TEST": ()}
+    settings = small | {"MODEL.WEIGHTS": str(tmp_path / "model.safetensors")}
+    run = fsaf.train(scenes, batch=1, output=tmp_path / "run", settings=settings)
+    assert load_config(run / "config.yaml").MODEL.TIMM.NAME == "test_efficientnet"
 
 
 def test_an_unknown_architecture_is_refused_with_a_similar_one():

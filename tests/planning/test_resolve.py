@@ -1,9 +1,12 @@
 """`resolve` as a table: no model, no dataset and no checkpoint file."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import torchvision
 from detectron2 import model_zoo
 from detectron2.config import CfgNode, get_cfg
 from hypothesis import given
@@ -11,7 +14,9 @@ from hypothesis import strategies as st
 
 import fsaf
 from fsaf.checkpoint import Checkpoint
+from fsaf.checkpoint.resnet import from_torchvision
 from fsaf.config import load_config, plain, setting, shipped_configs, users_keys
+from fsaf.data.scale import scale_in_test
 from fsaf.planning import Machine, Purpose, Request, Summary, resolve
 
 PLUS, PAPER = "fsaf_plus_R_18_small", "fsaf_R_50_FPN_1x"
@@ -75,6 +80,68 @@ def test_the_input_size_suits_the_objects(image, small, large, settings, size, c
     cfg = trained(Request(load_config(PLUS), settings), data(image, small, large)).cfg
     assert (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MIN_SIZE_TRAIN[2]) == (size, size)
     assert crop == cfg.INPUT.WINDOW
+
+
+def test_tiny_objects_keep_their_size_in_tiles_and_huge_ones_train_in_a_whole_view():
+    boxes = np.array([(0, 0, 12, 12)] * 30 + [(0, 1, 1900, 1900)] * 30, float)
+    summary = replace(data(), image_sides=np.array([[3000.0, 4000]]), boxes=boxes, train_images=20)
+    cfg = trained(Request(load_config(PLUS)), summary).cfg
+    keys = cfg.INPUT
+    assert (keys.MIN_SIZE_TEST, keys.ENLARGE, keys.WINDOW) == (3016, False, 256)
+    assert keys.MIN_SIZE_TRAIN[:3] == (386, 531, 2262)  # 0.8 and 1.1 times a tile's 640 × 480
+    assert cfg.SOLVER.MAX_ITER == 2000  # not 100 crops of each image
+
+
+def test_one_stray_speck_does_not_put_a_dataset_in_tiles():
+    cfg = trained(Request(load_config(PLUS)), data(4000, small=3, large=2400)).cfg
+    assert (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.ENLARGE) == (416, True)
+
+
+def test_a_panorama_is_measured_at_the_scale_of_its_shorter_side():
+    cfg = trained(Request(load_config(PLUS)), data(16000, 28, 28, shape=0.052)).cfg
+    assert cfg.INPUT.MIN_SIZE_TEST == 416
+
+
+@given(st.floats(400, 9000), st.floats(0.05, 1), st.floats(4, 400), st.floats(0.01, 1))
+def test_no_common_class_vanishes_and_a_step_stays_affordable(image, shape, small, share):
+    large = max(small, share * image)
+    boxes = np.array([(0, 0, small, small), (0, 1, large, large)] * 10, float)
+    summary = replace(data(image, shape=shape), boxes=boxes)
+    keys = trained(Request(load_config(PLUS)), summary).cfg.INPUT
+    assert small * scale_in_test(keys, image * shape, image) >= 0.9 * min(small, 7)
+    assert keys.WINDOW <= 1280
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("resnet34", (34, 1, 64)),
+        ("resnext50_32x4d", (50, 32, 4)),
+        ("wide_resnet50_2", (50, 1, 128)),
+    ],
+)
+def test_a_resnets_weights_alone_choose_that_resnet(name, expected):
+    with torch.device("meta"):
+        content = from_torchvision(torchvision.models.get_model(name).state_dict(), None)
+    weights = Checkpoint("resnet.pth", Path("resnet.pth"), content)
+    model = trained(Request(load_config("fsaf_plus_accurate")), checkpoint=weights).cfg.MODEL
+    assert model.BACKBONE.NAME == "build_retinanet_resnet_fpn_backbone"
+    assert expected == (
+        model.RESNETS.DEPTH,
+        model.RESNETS.NUM_GROUPS,
+        model.RESNETS.WIDTH_PER_GROUP,
+    )
+
+
+def test_a_resnets_keys_are_refused_beside_another_network():
+    with pytest.raises(fsaf.UserError, match="DEPTH has no effect on timm's convnext_atto"):
+        trained(Request(load_config("fsaf_plus_fast"), {"MODEL.RESNETS.DEPTH": 34}))
+
+
+@pytest.mark.parametrize(("device", "workers"), [("cpu", 0), ("cuda:1", 4)])
+def test_only_a_gpu_gets_loader_workers(device, workers):
+    request = Request(load_config("fsaf_plus_accurate"), {"MODEL.DEVICE": device}, own_data=True)
+    assert workers == trained(request).cfg.DATALOADER.NUM_WORKERS
 
 
 @pytest.mark.parametrize("way", ["command line", "own yaml", "Python"])

@@ -17,12 +17,14 @@ from ..training.run_folder import CONFIG, refuse_to_overwrite
 from .options import Settings, output_folder, with_options
 
 DEFAULT_CONFIGS = {"cpu": "fsaf_plus_R_18_small", "cuda": "fsaf_plus_R_50_FPN_1x"}
+SIZES = {"fast": "fsaf_plus_fast", "accurate": "fsaf_plus_accurate"}
 
 
 @speaking()
 def train(
     data: str | Path,
     *,
+    size: str | None = None,
     config: str | Path | None = None,
     epochs: int | None = None,
     batch: int | None = None,
@@ -40,8 +42,9 @@ def train(
     """Train a detector on a dataset's folder or annotation file, and return the run's folder.
 
     Args:
-        config: a shipped config's name, or a yaml file. By default it is the plus recipe, or that
-            of the checkpoint in MODEL.WEIGHTS.
+        size: "fast" or "accurate". The default is the plus recipe on a ResNet, or that of
+            MODEL.WEIGHTS.
+        config: in place of a size, a shipped config's name or a yaml file.
         image_size: the longer side of the network's input. By default it suits the objects.
         minutes: end within this time, with the learning rate fully decayed.
         output: the run's folder. By default it is a new one under runs/.
@@ -49,6 +52,12 @@ def train(
     """
     if minutes is not None and not minutes > 0:
         raise UserError(f"minutes must be above 0, not {minutes!r}.")
+    if size is not None:
+        if size not in SIZES:
+            raise UserError(f"The size is {' or '.join(SIZES)}, not {size!r}.")
+        if config:
+            raise UserError("--size and --config each choose the recipe. Give only one.")
+        config = SIZES[size]
     deadline = time.time() + 60 * minutes if minutes else None
     settings = with_options(settings, device, batch, epochs, output)
     request = Request(load_config(config) if config else None, settings, image_size, own_data=True)

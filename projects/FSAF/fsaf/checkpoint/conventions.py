@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 
 from ..config import flatten, setting
 from ..errors import UserError
+from .resnet import resnet_architecture
 from .value import Checkpoint
 
 TORCHVISION = {
@@ -39,7 +40,7 @@ STEM = "backbone.bottom_up.stem.conv1"
 
 def conventions_of(checkpoint: Checkpoint, cfg: CfgNode) -> dict[str, Any]:
     """Those that a model built from `cfg` lacks, and needs in order to go on from these weights."""
-    wanted = _known(checkpoint, cfg) or checkpoint.guessed
+    wanted = {**_resnet_of(checkpoint, cfg), **(_known(checkpoint, cfg) or checkpoint.guessed)}
     return {key: value for key, value in wanted.items() if not _same(setting(cfg, key), value)}
 
 
@@ -77,6 +78,16 @@ def _known(checkpoint: Checkpoint, cfg: CfgNode) -> dict[str, Any]:
     if author == "torchvision":
         return TORCHVISION | content.get("conventions", {})
     return _caffe(content["model"]) if author in ("Caffe2", "Detectron2 Model Zoo") else {}
+
+
+def _resnet_of(checkpoint: Checkpoint, cfg: CfgNode) -> dict[str, Any]:
+    """A ResNet's weights choose Detectron2's ResNet, as those of timm's other networks do."""
+    author, keys = checkpoint.content.get("__author__"), dict[str, Any]()
+    if author in ("torchvision", "Caffe2") and cfg.MODEL.BACKBONE.NAME == "build_timm_backbone":
+        keys["MODEL.BACKBONE.NAME"] = "build_retinanet_resnet_fpn_backbone"
+    if author == "torchvision":
+        keys |= resnet_architecture(checkpoint.content["model"])
+    return keys
 
 
 def _caffe(weights: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ..console import logger
 from ..errors import UserError, some_of
 from .fine_tuning import coco_class_names
 from .reading import read_file
-from .resnet import rename_resnet_weights
+from .resnet import rename_resnet_weights, resnet_architecture
 from .stored import write_checkpoint
 
 RENAMINGS = {
@@ -81,15 +81,7 @@ def _architecture(weights: dict[str, Tensor]) -> dict[str, Any]:
     def count(pattern: str) -> int:
         return sum(bool(re.search(pattern, name)) for name in weights)
 
-    grouped = weights.get("backbone.bottom_up.res2.0.conv2.weight")
-    channels, width = (64, 64) if grouped is None else grouped.shape[:2]
-    per_block = 3 if count(r"res2\.0\.conv3\.weight") else 2
-    depth = 2 + per_block * count(r"res\d\.\d+\.conv1\.weight")
-    return {
-        "MODEL.RESNETS.DEPTH": depth if depth in (18, 34, 101, 152) else 50,
-        "MODEL.RESNETS.RES2_OUT_CHANNELS": 256 if per_block == 3 else 64,
-        "MODEL.RESNETS.NUM_GROUPS": channels // width,
-        "MODEL.RESNETS.WIDTH_PER_GROUP": width,
+    return resnet_architecture(weights) | {
         "MODEL.FPN.OUT_CHANNELS": weights["fsaf_head.cls_logits.weight"].shape[1],
         "MODEL.RETINANET.NUM_CONVS": count(r"cls_subnet\.\d+\.weight"),
         "MODEL.RETINANET.NUM_CLASSES": len(weights["fsaf_head.cls_logits.bias"]),

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..data.scale import WHOLE_UP_TO, needs_tiles, scale_in_test, tile_side
 from .draft import Draft, Request
 from .summary import Summary
 
 LEAST_SCALE, MOST_SCALE = 0.625, 4
+VANISHING = 0.5  # of the size that small objects should have
+MOST_WINDOW_GROWTH = 1.5  # where the input is very large
 USUAL_SHAPE = 3 / 4  # the shorter side over the longer
 SIZE_KEYS = [f"INPUT.{end}_SIZE_{part}" for part in ("TEST", "TRAIN") for end in ("MIN", "MAX")]
 _FOLLOWERS = [*SIZE_KEYS, "TEST.AUG.MIN_SIZES", "TEST.AUG.MAX_SIZE"]
@@ -16,27 +19,63 @@ _FOLLOWERS = [*SIZE_KEYS, "TEST.AUG.MIN_SIZES", "TEST.AUG.MAX_SIZE"]
 def fit_input_size(draft: Draft, request: Request, data: Summary, follow_objects: bool) -> None:
     wanted = draft["INPUT.SMALL_OBJECT_SIZE"] if follow_objects else 0
     draft.settle("INPUT.SMALL_OBJECT_SIZE", 0)  # It has had its effect.
+    for_tiny_objects = False
     if request.image_size:
         _scale_to_longer_side(draft, request, data)
     elif draft.own.intersection(SIZE_KEYS):
         _make_room_for_shorter_side(draft)
         return
     elif wanted and (sizes := _object_sizes(draft, data)):
-        # Growing must add detail, and must not make a step dearer.
-        most = max(1, min(MOST_SCALE, 1 / sizes.scale, draft["INPUT.WINDOW"] / sizes.large))
-        # In eighths, so that a few more boxes seldom change it.
-        factor = round(8 * min(max(wanted / sizes.small, LEAST_SCALE), most)) / 8
-        reason = (
-            f"The small objects measure {sizes.small:.0f} pixels at the recipe's input size, and "
-            f"should measure {wanted}, so it is scaled to {factor:.0%}"
-        )
-        for key in _FOLLOWERS:
-            draft.choose(key, _scaled(draft[key], factor), reason)
-    # A model places boxes badly that are much larger than any that it has seen whole.
+        for_tiny_objects = _scale_to_objects(draft, sizes, wanted)
     if wanted and (sizes := _object_sizes(draft, data)):
-        needed = 32 * round(sizes.large / 32)
-        if 0 < draft["INPUT.WINDOW"] < needed:
-            draft.choose("INPUT.WINDOW", needed, "For the random crop to hold the large objects")
+        _make_room_for_large_objects(draft, sizes, for_tiny_objects)
+
+
+def _scale_to_objects(draft: Draft, sizes: "_Sizes", wanted: int) -> bool:
+    """Returns whether tiny objects called for more than the usual limits allow."""
+    window, with_detail = draft["INPUT.WINDOW"], max(1, 1 / sizes.scale)
+    # Growing must add detail, and should not make a step or a prediction much dearer.
+    affordable = max(1, min(MOST_SCALE, with_detail, window / sizes.large))
+    factor = min(max(wanted / sizes.small, LEAST_SCALE), affordable)
+    measured = f"small objects measure {sizes.small:.0f}"
+    vanishing = window > 0 and factor < with_detail and sizes.tiny * factor < VANISHING * wanted
+    if vanishing:  # No saving is worth a class that cannot be seen.
+        factor = min(wanted / sizes.tiny, with_detail)
+        measured = f"smallest objects measure {sizes.tiny:.1f}"
+    factor = round(8 * factor) / 8  # in eighths, so that a few more boxes seldom change it
+    reason = (
+        f"The {measured} pixels at the recipe's input size, and should measure {wanted}, so it "
+        f"is scaled to {factor:.0%}"
+    )
+    for key in _FOLLOWERS:
+        draft.choose(key, _scaled(draft[key], factor), reason)
+    if needs_tiles(draft["INPUT"], 0, round(factor * sizes.longer_side)) and factor > 1:
+        reason = f"At that scale, images are predicted in tiles of {tile_side(draft['INPUT'])}"
+        draft.choose("INPUT.ENLARGE", False, reason)  # A smaller image is a part of such a one.
+    return vanishing
+
+
+def _make_room_for_large_objects(draft: Draft, sizes: "_Sizes", for_tiny_objects: bool) -> None:
+    """A model places boxes badly that are much larger than any that it has seen whole.
+
+    The random crop grows to hold them, unless it would have to grow with a very large input.
+    Then they train at the scale of the shrunk view that prediction has beside its tiles.
+    """
+    keys, needed = draft["INPUT"], 32 * round(sizes.large / 32)
+    if not 0 < keys.WINDOW < needed:
+        return
+    tiled = needs_tiles(keys, 0, round(sizes.longer_side))
+    can_have_view = tile_side(keys) > 0 and keys.MIN_SIZE_TRAIN_SAMPLING == "choice"
+    too_dear = (tiled or for_tiny_objects) and needed > MOST_WINDOW_GROWTH * keys.WINDOW
+    if not (too_dear and can_have_view):
+        draft.choose("INPUT.WINDOW", needed, "For the random crop to hold the large objects")
+        return
+    reason = "To find the large objects in a view of the whole image, and the rest in tiles"
+    if not tiled:
+        draft.choose("INPUT.TILE", round(0.9 * sizes.longer_side / WHOLE_UP_TO), reason)
+    shrunk = keys.MIN_SIZE_TEST * tile_side(keys) / sizes.longer_side
+    whole_views = (max(1, round(0.8 * shrunk)), max(1, round(1.1 * shrunk)))
+    draft.choose("INPUT.MIN_SIZE_TRAIN", (*whole_views, *keys.MIN_SIZE_TRAIN), reason)
 
 
 def _scale_to_longer_side(draft: Draft, request: Request, data: Summary) -> None:
@@ -71,18 +110,24 @@ class _Sizes(NamedTuple):
     """In pixels of the test input. They go by class, as AP counts a rare one like a common one."""
 
     small: float  # the root of the area that nine tenths of each class exceed
+    tiny: float  # that of the usual object of the smallest class, or of the smallest quarter
     large: float  # the longer side that nine tenths of each class stay under
     scale: float  # by which the usual image is resized
+    longer_side: float  # of the usual image
 
 
 def _object_sizes(draft: Draft, data: Summary) -> _Sizes | None:
     if not len(data.boxes) or not draft["INPUT.MIN_SIZE_TEST"]:
         return None
-    limits = [draft["INPUT.MIN_SIZE_TEST"], draft["INPUT.MAX_SIZE_TEST"]]
-    scales = (limits / data.image_sides).min(1)
+    scales = np.array([scale_in_test(draft["INPUT"], *sides) for sides in data.image_sides])
     images, classes = data.boxes[:, :2].astype(int).T
     sides = data.boxes[:, 2:] * scales[images, None]
     by_class = [sides[classes == k] for k in np.unique(classes)]
-    small = min(np.percentile(np.sqrt(own.prod(1)), 10) for own in by_class)
+    roots = [np.sqrt(own.prod(1)) for own in by_class]
+    small = min(np.percentile(own, 10) for own in roots)
+    # A stray label or two must not put a whole dataset in tiles.
+    medians = [np.median(own) for own in roots if len(own) >= min(5, 0.1 * len(sides))]
+    tiny = min([*medians, np.percentile(np.concatenate(roots), 25)])
     large = max(np.percentile(own.max(1), 90) for own in by_class)
-    return _Sizes(float(small), float(large), float(np.median(scales)))
+    longer_side = np.median(scales * data.image_sides[:, 1])
+    return _Sizes(*map(float, (small, tiny, large, np.median(scales), longer_side)))

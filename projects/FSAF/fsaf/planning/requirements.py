@@ -21,6 +21,7 @@ def check_for_prediction(cfg: CfgNode) -> None:
             "INPUT.FORMAT": one_of(["RGB", "BGR"]),
             "INPUT.MIN_SIZE_TEST": NOT_NEGATIVE,
             "INPUT.MAX_SIZE_TEST": POSITIVE,
+            "INPUT.TILE": (lambda side: side in (-1, 0) or side >= 32, "-1, 0, or 32 or more"),
             "DATALOADER.NUM_WORKERS": NOT_NEGATIVE,
         },
     )

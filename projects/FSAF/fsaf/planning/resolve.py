@@ -26,6 +26,7 @@ __all__ = ["Machine", "Purpose", "model_classes", "resolve"]
 
 IMAGES_IN_1X = 90_000 * 16
 USUAL_DETECTION_LIMIT = 100
+WORKERS_PER_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def resolve(
         assert data
         draft.settle("DATASETS.TRAIN", data.train)
         _use_our_trainer(draft, machine)
+        _refuse_idle_resnet_keys(draft, request)
         check_for_training(draft.cfg)
     data = data or Summary()
     _set_classes(draft, model_classes(draft, checkpoint, data.class_names, purpose))
@@ -66,6 +68,7 @@ def resolve(
         if request.own_data:
             _shorten_cocos_schedule(draft)
             _keep_the_folder_small(draft)
+            _keep_a_gpu_fed(draft)
         scale_to_processes(draft, machine.processes)
     if purpose is not Purpose.USE:
         gentle = purpose is Purpose.TRAIN and _knows_the_task(draft, checkpoint)
@@ -136,6 +139,20 @@ def _shorten_cocos_schedule(draft: Draft) -> None:
 def _keep_the_folder_small(draft: Draft) -> None:
     if "SOLVER.CHECKPOINT_PERIOD" not in draft.own:  # Whoever sets that wants the checkpoints.
         draft.choose("SOLVER.KEEP_CHECKPOINTS", -1, "To keep only the best and the last weights")
+
+
+def _keep_a_gpu_fed(draft: Draft) -> None:
+    if draft["MODEL.DEVICE"] != "cpu" and not draft["DATALOADER.NUM_WORKERS"]:
+        draft.choose("DATALOADER.NUM_WORKERS", WORKERS_PER_GPU, "To load images while a GPU trains")
+
+
+def _refuse_idle_resnet_keys(draft: Draft, request: Request) -> None:
+    typed = [key for key in request.settings if key.startswith("MODEL.RESNETS.")]
+    if typed and draft["MODEL.BACKBONE.NAME"] == "build_timm_backbone":
+        raise UserError(
+            f"{typed[0]} has no effect on timm's {draft['MODEL.TIMM.NAME']}. For a ResNet, set "
+            "MODEL.WEIGHTS to one, or give --config fsaf_plus_R_18_small."
+        )
 
 
 def _knows_the_task(draft: Draft, checkpoint: Checkpoint | None) -> bool:

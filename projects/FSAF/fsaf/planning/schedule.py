@@ -7,6 +7,7 @@ from detectron2.engine import DefaultTrainer
 
 from ..config import SCHEDULE_KEYS, differences, setting
 from ..data.augmentation import usual_pixels
+from ..data.scale import WHOLE_UP_TO, tile_side
 from ..errors import UserError
 from .draft import Draft
 from .summary import Summary
@@ -77,12 +78,19 @@ def _fit_length(draft: Draft, images: int, growth: float) -> int:
     shown, reason = solver.EPOCHS * images, f"For {solver.EPOCHS} epochs of {images} images"
     if solver.EPOCHS < 0:
         enough = ENOUGH_STEPS * solver.IMS_PER_BATCH / growth
-        shown = min(max(enough, LEAST_EPOCHS * images), MOST_EPOCHS * images)
+        most = MOST_EPOCHS * images * _worth_of_an_image(draft["INPUT"])
+        shown = min(max(enough, LEAST_EPOCHS * images), most)
         reason = f"To suit {images} images"
     lengths = [solver.MAX_ITER, math.ceil(shown / solver.IMS_PER_BATCH)]
     draft.settle("SOLVER.MAX_ITER", min(length for length in lengths if length), reason)
     draft.settle("SOLVER.EPOCHS", 0)
     return solver.MAX_ITER
+
+
+def _worth_of_an_image(keys: CfgNode) -> float:
+    """A random crop shows little of an image that needs tiles, so that one counts as several."""
+    longest_whole = WHOLE_UP_TO * tile_side(keys)
+    return max(1, usual_pixels(keys, False) / longest_whole**2) if longest_whole else 1
 
 
 def validation_in_steps(cfg: CfgNode, data: Summary) -> float:

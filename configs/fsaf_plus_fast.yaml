@@ -1,0 +1,25 @@
+# `--size fast`: the plus recipe on the smallest ConvNeXt, with a narrow head and a smaller input.
+_BASE_: fsaf_plus_R_18_small.yaml
+MODEL:
+  WEIGHTS: hf://timm/convnext_atto.d2_in1k
+  BACKBONE:
+    NAME: build_timm_backbone
+    FREEZE_AT: 2
+  TIMM:
+    NAME: convnext_atto
+  FPN:
+    OUT_CHANNELS: 64
+INPUT:
+  MIN_SIZE_TRAIN: [288, 336, 384, 440, 504]
+  MAX_SIZE_TRAIN: 736
+  MIN_SIZE_TEST: 384
+  MAX_SIZE_TEST: 576
+  SMALL_OBJECT_SIZE: 13
+SOLVER:
+  BACKBONE_LR_FACTOR: 0.04
+  IMS_PER_BATCH: 10
+  REFERENCE: {IMS_PER_BATCH: 10}
+TEST:
+  AUG:
+    MIN_SIZES: [320, 384, 448, 512]
+    MAX_SIZE: 736
