@@ -10,6 +10,8 @@ from detectron2.data import MetadataCatalog
 import fsaf
 from exports import LAYOUTS, SAMPLE, boxes_in, coco_json, export, said_of, save, voc_xml
 from fsaf import UserError
+from fsaf.cli import main
+from helpers import ROOT
 
 
 def voc(stated, *boxes):
@@ -93,11 +95,27 @@ def test_names_that_are_not_utf8(tmp_path):
     assert list(boxes_in(tmp_path)["train"]) == [f"{stem}.jpg"]
 
 
+def test_a_folder_whose_name_is_not_utf8_trains_into_a_run_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = os.fsdecode(b"K\xe4se")
+    images = {f"{n}": ((40, 40), [("cat", (n, 2, 30, 30))]) for n in range(4)}
+    export("labelimg yolo", {"train": images}, tmp_path / name)
+    settings = ["SOLVER.MAX_ITER", "1", "SOLVER.IMS_PER_BATCH", "1"]
+    main(["train", name, "--config", "fsaf_demo", *settings])
+    held = (tmp_path / "runs" / name / "holdout/held_out.txt").read_bytes()
+    assert held.startswith(bytes(tmp_path / name / "train"))
+
+
 @pytest.mark.slow
 def test_an_ascii_locale(tmp_path):
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     data = export("home-made coco", SAMPLE, tmp_path / "žáby")
-    command = [sys.executable, "-m", "fsaf", "check", data, "--output", tmp_path / "out"]
+    config = (
+        save(tmp_path, {"mine.yaml": f"_BASE_: {ROOT}/configs/demo/fsaf_demo.yaml # λ"})
+        / "mine.yaml"
+    )
+    command = [sys.executable, "-m", "fsaf", "train", data, "--output", tmp_path / "běh"]
+    command += ["--config", config, "SOLVER.MAX_ITER", "1", "SOLVER.IMS_PER_BATCH", "1"]
     done = subprocess.run(command, env=os.environ | locale, capture_output=True, check=True)
     assert rb"\u017e\xe1ba" in done.stdout
-    assert "první kočka.jpg" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert b"3 images and 4 boxes" in done.stdout

@@ -12,6 +12,7 @@ from ..errors import UserError
 from .keys import default_config
 from .origin import SHIPPED_CONFIGS, credit_recipes, start_tracking
 from .values import as_settings, flatten, put, typed
+from .yaml_files import read_yaml
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -30,7 +31,7 @@ def load_config(name_or_file: str | Path, overrides: Sequence[Any] = ()) -> CfgN
         file = shipped[name]
     cfg = default_config()
     try:
-        values = CfgNode.load_yaml_with_base(str(file), allow_unsafe=False)
+        values = read_yaml(file)
         settings = list(flatten(values))
     except yaml.constructor.ConstructorError as error:
         raise UserError(_code_in_yaml(file, error)) from error

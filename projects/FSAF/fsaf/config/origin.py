@@ -12,6 +12,7 @@ from detectron2.config import CfgNode, get_cfg
 from detectron2.utils.file_io import PathManager
 
 from .values import flatten, plain, setting
+from .yaml_files import read_yaml
 
 SHIPPED_CONFIGS = Path(__file__).parents[1] / "configs"
 # What a run's config.yaml says of that run alone, and not of how to train.
@@ -131,7 +132,7 @@ def _shipped_values() -> list[dict[str, Any]]:
 
     defaults = dict(flatten(plain(default_config())))
     files = map(str, sorted(SHIPPED_CONFIGS.rglob("*.yaml")))
-    return [defaults | dict(flatten(plain(CfgNode.load_yaml_with_base(x)))) for x in files]
+    return [defaults | dict(flatten(plain(read_yaml(x)))) for x in files]
 
 
 def changed_from_detectron2s(cfg: CfgNode) -> list[str]:

@@ -1,6 +1,7 @@
 """The trainer behind `train_net.py` and `fsaf train`."""
 
 import logging
+import re
 import time
 import weakref
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage
+from detectron2.utils.events import CommonMetricPrinter, EventStorage, EventWriter, JSONWriter
 from detectron2.utils.logger import setup_logger
 from fvcore.nn.precise_bn import get_bn_modules
 from torch import nn
@@ -141,6 +142,13 @@ class Trainer(DefaultTrainer):
             self.validation,
             Writer() if main else None,
         ]
+
+    def build_writers(self) -> list[EventWriter]:
+        if not re.search(r"[\ud800-\udfff]", self.cfg.OUTPUT_DIR):
+            return super().build_writers()
+        logger.warning("TensorBoard gets no log, since the output's name is not UTF-8.")
+        metrics = Path(self.cfg.OUTPUT_DIR, "metrics.json")
+        return [CommonMetricPrinter(self.max_iter), JSONWriter(str(metrics))]
 
     def resume_or_load(self, resume: bool = True) -> None:
         self._may_continue, cfg, plan = resume, self.cfg, self.plan
