@@ -120,7 +120,7 @@ def main() -> None:
     args = parser.parse_args()
     readers: dict[str, Callable[[Path], Any]] = {
         "Detectron2's `load_coco_json`": with_detectron2,
-        "FSAF, parsing": parse_with_fsaf,
+        "FSAF, parsing and finding the images": parse_with_fsaf,
         "FSAF, with the checks and Detectron2's records": with_fsaf,
     }
     print("| Images | Work | CPU seconds | MB | Speed-up |\n|---|---|---|---|---|")

@@ -12,7 +12,10 @@ from .. import __version__
 from ..console import reporting_mistakes, speaking
 from ..errors import require_detectron2
 
-DATA_HELP = "a dataset's folder, or its annotation file: COCO, Pascal VOC, YOLO or labelme"
+DATA_HELP = (
+    "a dataset's folder, or its annotation file: COCO, Pascal VOC, YOLO, labelme, CVAT, "
+    "Label Studio or CSV"
+)
 MODEL_HELP = "a run folder (its best checkpoint, else its last) or a checkpoint file"
 
 
