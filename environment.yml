@@ -28,6 +28,9 @@ dependencies:
       - pytest-xdist
       - playwright # drives the system's Chromium
       - hypothesis
+      - openvino # Tests run the exports in it.
+      - supervision # for examples/count_crossings.py
+      - rich # for the same, as `trackers` needs it
       - ruff
       - mypy
       - import-linter

@@ -22,9 +22,9 @@ from fsaf.data import read_image, source_of
 from fsaf.data.augmentation import Resize
 from fsaf.evaluation.metrics import coco_figures, curves, match
 from fsaf.evaluation.tables import Detections, Truth, read_truth
-from fsaf.inference.export import export_onnx
 
 MOSAIC_WIDTH = 6400
+LOWEST = 0.05  # evaluation's threshold
 FLOAT32 = {"MODEL.FSAF.PRECISION": "float32"}
 
 
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--mosaic", metavar="FILE", help="also save the mosaic")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    plain = fsaf.Predictor(args.model, settings=FLOAT32)
+    plain = fsaf.Predictor(args.model, LOWEST, FLOAT32)
     truth = read_truth(source_of(plain.cfg, args.data, "val").name)
     images = [read_image(record["file_name"]) for record in truth.records]
 
@@ -85,10 +85,10 @@ def main() -> None:
     print("| How | AP |\n|---|---|")
     row("One by one, in float32", ap(truth, [plain(image) for image in images]))
     for precision in ("auto", "bfloat16"):
-        fast = fsaf.Predictor(args.model, settings={"MODEL.FSAF.PRECISION": precision})
+        fast = fsaf.Predictor(args.model, LOWEST, {"MODEL.FSAF.PRECISION": precision})
         row(f"In batches, with `PRECISION {precision}`", ap(truth, fast([*images])))
     with tempfile.TemporaryDirectory() as scratch:
-        export_onnx(args.model, file := Path(scratch, "model.onnx"), {})
+        file = fsaf.export(args.model, Path(scratch, "model.onnx"))
         session = onnxruntime.InferenceSession(file)
     resizers = {
         "the same resizing": lambda rule, x: rule.apply_image(x),
@@ -104,7 +104,7 @@ def main() -> None:
         cv2.imwrite(args.mosaic, canvas)
     name, cap = f"A mosaic of {canvas.shape[1]:,} × {len(canvas):,} pixels", 100 * len(images)
     row(f"{name}, whole", ap(joined, [plain(canvas)], cap))
-    tiled = fsaf.Predictor(args.model, settings=FLOAT32, tile=args.tile)
+    tiled = fsaf.Predictor(args.model, LOWEST, FLOAT32, tile=args.tile)
     row(f"The same with `--tile {args.tile}`", ap(joined, [tiled(canvas)], cap))
 
 

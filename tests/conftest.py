@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from fsaf.data.scenes import write_scenes
 from graphs import DEVICES, imitate_graphs
 from helpers import as_list
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Tests reach no other machine.
+# ONNX Runtime and OpenVINO would report to their makers, and tests reach no other machine.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("first_failure", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")

@@ -50,7 +50,7 @@ def test_programs_run(page, run, scenes, tmp_path):
     for file in run.iterdir():
         (tmp_path / "runs/demo" / file.name).symlink_to(file)
     (tmp_path / "runs/demo/scenes").symlink_to(scenes)
-    programs = [x for x in blocks(page, "python") if "onnxruntime" not in x]  # see test_export
+    programs = blocks(page, "python")
     assert len(programs) == 2
     subprocess.run([sys.executable, "-c", "\n".join(programs)], cwd=tmp_path, check=True)
 

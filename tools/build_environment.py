@@ -114,6 +114,8 @@ def main(prefix: Path, recipe: str) -> None:
                 print(f"The environment for CUDA could not be built. {USE_THE_CPU}")
             raise
         pip_install(prefix / "bin/python", "--no-build-isolation", "--editable", str(ROOT))
+        # For an example. Its requirements would put a second OpenCV, with Qt, over ours.
+        pip_install(prefix / "bin/python", "--no-deps", "trackers")
         stamp.write_text(recipe)
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from .api.check import check
     from .api.evaluate import evaluate
+    from .api.export import export
     from .api.train import train
     from .data import register_dataset
     from .inference import Predictor
@@ -29,6 +30,7 @@ __all__ = [
     "add_fsaf_config",
     "check",
     "evaluate",
+    "export",
     "register_dataset",
     "train",
 ]
@@ -41,6 +43,7 @@ _HOMES = {
     "Trainer": "training",
     "check": "api.check",
     "evaluate": "api.evaluate",
+    "export": "api.export",
     "register_dataset": "data",
     "train": "api.train",
 }

@@ -3,6 +3,9 @@
 import importlib.util
 import signal
 from collections.abc import Iterable
+from typing import Any
+
+EXTRAS = {"onnx": ["onnx", "onnxruntime", "onnxscript"]}  # as in setup.cfg
 
 
 class UserError(ValueError):
@@ -24,6 +27,17 @@ def require_detectron2() -> None:
             "conda-forge detectron2`, or start commands with ./run in a checkout of FSAF.",
             name="detectron2",
         )
+
+
+def require(module: str, extra: str) -> Any:
+    """A library that only some users need, and that one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs {error.name}, which is not installed. Install it with `pip install "
+            f"{' '.join(EXTRAS[extra])}`, which is the extra `{extra}` of this package."
+        ) from None
 
 
 def some_of(names: Iterable[object], limit: int = 5) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
 
-from ..checkpoint import Checkpoint, find_checkpoint
+from ..checkpoint import Checkpoint, find_model
 from ..console import logger, logging_to, speaking
 from ..data import Dataset, load_dataset
 from ..data.records import SPLITS
@@ -43,12 +43,12 @@ def evaluate(
     """Measure a model's COCO AP, and return what results.json holds.
 
     Args:
-        model: a run folder (its best checkpoint, else its last) or a checkpoint file.
+        model: a run folder (its best checkpoint, else its last), a checkpoint, or an ONNX export.
         split: "train", "val" or "test". By default it is val, else test, else the only one.
         output: the folder for the results and the report. By default it is a new one under runs/.
     """
     request = Request(None, with_options(settings, device, output=output), image_size)
-    checkpoint, dataset = find_checkpoint(request.get("MODEL.WEIGHTS", model)), load_dataset(data)
+    checkpoint, dataset = find_model(request.get("MODEL.WEIGHTS", model)), load_dataset(data)
     name = _SPLIT_NAMES.get(split or "", split or "")
     if name and (name not in SPLITS or name not in dataset.splits):
         raise UserError(f"{data} has no {split} split, only {' and '.join(dataset.splits)}.")

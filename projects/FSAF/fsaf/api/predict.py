@@ -2,13 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-from ..console import Progress, logger
+from ..console import Progress, logger, speaking
 from ..errors import Interrupted, UserError, some_of
 from ..files import atomic_write
 from ..inference import Predictor
@@ -31,14 +30,16 @@ from ..inference.video_writer import writing_video
 from ..modeling import FSAF
 from ..outputs import Outputs, owning
 from ..training.interruption import Interruption
+from .options import Settings, output_folder, with_options
 
 COMMAND = "predict"
 
 
+@speaking()
 def predict(
     model: str | Path,
     sources: Sequence[Source],
-    output: str | Path,
+    output: str | Path | None = None,
     *,
     threshold: float | None = None,
     classes: str | Sequence[str] | None = None,
@@ -47,7 +48,8 @@ def predict(
     draw: bool = True,
     show_levels: bool = False,
     image_size: int | None = None,
-    settings: Mapping[str, Any] | None = None,
+    device: str | int | None = None,
+    settings: Settings | None = None,
 ) -> None:
     """Write predictions.json, drawn/ and, with a `format`, labels/.
 
@@ -55,13 +57,14 @@ def predict(
     """
     if format is not None and format not in FORMATS:
         raise UserError(f"The format is one of {', '.join(FORMATS)}, not {format!r}.")
-    found = find_sources(sources)
+    found, settings = find_sources(sources), with_options(settings, device, output=output)
+    folder = output_folder(settings.get("OUTPUT_DIR"), COMMAND)
     predictor = Predictor(model, threshold, settings, tile, classes=classes, image_size=image_size)
     if show_levels and not isinstance(predictor.model, FSAF):
         raise UserError(f"--show-levels needs a checkpoint of an FSAF model, and {model} is none.")
     predictor.shows_progress = True
     name = Path(model).expanduser().resolve().name
-    PredictionJob(predictor, Path(output).expanduser(), draw, show_levels, format, name).run(found)
+    PredictionJob(predictor, folder, draw, show_levels, format, name).run(found)
 
 
 class PredictionJob:

@@ -13,6 +13,7 @@ from ..errors import UserError
 from .resnet import from_torchvision
 from .timm_weights import card_beside, from_timm
 
+EXPORT_SUFFIX = ".onnx"
 FORMAT_VERSION = 2
 
 _ARRAY_MAKERS = (np.zeros(0).__reduce__()[0], np.float32(0).__reduce__()[0])
@@ -58,6 +59,11 @@ class _Inert:
 
 
 def read_file(file: str | Path) -> dict[str, Any]:
+    if Path(file).suffix.lower() == EXPORT_SUFFIX:
+        raise UserError(
+            f"{file} is an ONNX export, which only `fsaf predict`, `fsaf eval` and fsaf.Predictor "
+            "take. Give the run folder or the checkpoint that it was made from."
+        )
     readers: dict[str, Any] = {".pkl": _read_pickle, ".safetensors": load_file}
     try:
         content = readers.get(Path(file).suffix, _read_torch)(file)

@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     settings(train)
 
     evaluate = command("eval", "Measure a model's COCO AP.")
-    evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    evaluate.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}, or an ONNX export")
     evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val (the default) or test")
     input_and_device(evaluate)
@@ -80,7 +80,7 @@ def build_parser() -> argparse.ArgumentParser:
     settings(evaluate)
 
     predict = command("predict", "Detect objects in images and videos, and draw them.")
-    predict.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    predict.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}, or an ONNX export")
     predict.add_argument(
         "rest",
         nargs="+",
@@ -111,6 +111,10 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "Write a model as one ONNX file, and check it.", output=False)
     export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     export.add_argument("file", metavar="FILE.onnx")
+    export.add_argument(
+        "--int8", metavar="DATA", help="quantize with this dataset's images, and check the AP"
+    )
+    export.add_argument("--image-size", type=_count, metavar="PIXELS", help="the longer side")
     settings(export)
 
     convert = command("convert", "Turn a checkpoint of MMDetection's FSAF into ours.", output=False)

@@ -1,29 +1,28 @@
-"""Writes a model as one ONNX file, from pixels to detections, and checks it in onnxruntime."""
+"""Traces a model into one ONNX graph, from pixels to detections, and checks it in ONNX Runtime."""
 
-import json
 import logging
-from collections.abc import Mapping
-from pathlib import Path
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from detectron2.structures import Instances
 from onnxscript import opset18
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, interpolate, pad
+from torch.overrides import TorchFunctionMode
 
-from ..console import logger
 from ..errors import UserError
-from ..files import write_bytes
 from ..modeling import FSAF
 from ..modeling.batch import Images
 from ..modeling.decoding import clipped, merge, rows_at, suppress
 from ..modeling.structures import Candidates
-from .predictor import Predictor
+from .onnx_model import open_session
 
+OPSET, IR_VERSION = 18, 8  # That opset needs no later format, and older runtimes refuse one.
 TRACED_SHAPE = (2, 300, 420, 3)
 CHECKED_SHAPES = [(1, 190, 333, 3), (3, 97, 64, 3)]
 BOX_TOLERANCE, SCORE_TOLERANCE = 0.1, 1e-4
@@ -67,6 +66,32 @@ def _stable_sort_in_onnx(values: Any, stable: bool, dim: int, descending: bool) 
     return op.TopK(values, op.Shape(values, start=dim, end=dim + 1), axis=dim, largest=descending)
 
 
+class _PortableSteps(TorchFunctionMode):
+    """Spells out two functions whose usual translation serves some runtimes badly."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is gelu and kwargs.get("approximate", "none") == "none":
+            # ONNX Runtime fuses the steps only in this order.
+            return args[0] * (torch.erf(args[0] / math.sqrt(2)) + 1) * 0.5
+        # A ViT resizes its position embeddings in this way, and OpenVINO does it differently.
+        smooth = func is interpolate and kwargs["mode"] == "bicubic" and kwargs["antialias"]
+        if not smooth or kwargs["size"] is None or kwargs["align_corners"]:
+            return func(*args, **kwargs)
+        rows, columns = map(_bicubic_weights, args[0].shape[-2:], kwargs["size"])
+        return rows @ args[0] @ columns.T
+
+
+def _bicubic_weights(old: int, new: int) -> Tensor:
+    """(new, old): Keys's cubic with a = -0.5, widened when it shrinks."""
+    step = old / torch.full((), new).float()
+    centres = (torch.arange(new).float() + 0.5) * step
+    x = (torch.arange(old).float() + 0.5 - centres[:, None]).abs() / step.clamp(min=1)
+    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
+    weights = torch.where(x < 1, near, far) * (x < 2)
+    return weights / weights.sum(1, keepdim=True)
+
+
 class _WholeDetector(nn.Module):
     """`FSAF.forward` with outputs of one size: after the detections come rows of zeros."""
 
@@ -79,11 +104,14 @@ class _WholeDetector(nn.Module):
         count, height, width, _ = images.shape
         multiple = max(1, model.backbone.size_divisibility)
         below, right = ((x + multiple - 1) // multiple * multiple - x for x in (height, width))
-        pixels = (images.flip(-1) if self.rgb else images).permute(0, 3, 1, 2).float()
+        # A plain permutation would be moved past the normalisation, which is slow channels-last.
+        pixels = images.flatten(1, 2).transpose(1, 2).contiguous().view(count, 3, height, width)
+        pixels = (pixels.flip(1) if self.rgb else pixels).float()
         sizes = torch.stack([torch.full((count,), side) for side in (height, width)], dim=1)
         padded = Images(pad(pixels, (0, right, 0, below)), sizes)
 
-        found = model.find_candidates(padded, model.test_topk_candidates)
+        with _PortableSteps():
+            found = model.find_candidates(padded, model.test_topk_candidates)
         scores = found.scores * (found.scores > threshold)
         scores = _survivors(
             found.boxes, scores, found.classes, model.num_classes, model.test_nms_thresh, limit
@@ -97,88 +125,84 @@ class _WholeDetector(nn.Module):
         return boxes * (scores[..., None] > 0), scores, classes * (scores > 0)
 
 
-def export_onnx(model: str | Path, file: Path, settings: Mapping[str, Any]) -> None:
-    if file.suffix != ".onnx":
-        raise UserError(f"The name {file} must end in .onnx.")
-    if torch.__version__ < "2.8":  # Earlier ones cannot trace the free sizes.
-        raise UserError(f"Export needs PyTorch 2.8 or later, not {torch.__version__}. Upgrade it.")
-    plain = {
-        "MODEL.DEVICE": "cpu",
-        "MODEL.FSAF.PRECISION": "float32",
-        "MODEL.FSAF.COMPILE": "never",
-    }
-    predictor = Predictor(model, 0.05, settings={**settings, **plain})
-    predictor.model.unlimited_above = 1.0
-    if not isinstance(predictor.model, FSAF) or predictor.cfg.TEST.AUG.ENABLED:
-        raise UserError(
-            f"Only FSAF at one scale can be exported, and {model} is FCOS or has TEST.AUG.ENABLED."
-        )
-    logger.info("Tracing the model, which can take a minute.")
-    graph = _trace(_WholeDetector(predictor.model, predictor.cfg.INPUT.FORMAT == "RGB").eval())
-    onnx.helper.set_model_props(graph, _metadata(predictor))
+def to_onnx(model: FSAF, rgb: bool, threshold: float) -> tuple[onnx.ModelProto, int]:
+    """The graph, and the count of PyTorch's detections that it was seen to repeat.
+
+    Args:
+        model: in float32 on the CPU.
+        rgb: whether the model takes RGB. The graph takes BGR either way.
+    """
+    graph = _trace(_WholeDetector(model, rgb).eval())
     # At the real threshold, images of noise might have no detections to compare.
-    compared = _check(_with_threshold(graph, 0.0), predictor.model, predictor.cfg.INPUT.FORMAT)
-    write_bytes(file, _with_threshold(graph, predictor.cfg.MODEL.RETINANET.SCORE_THRESH_TEST))
-    logger.info(f"Wrote {file}. In onnxruntime it repeats {compared} of PyTorch's detections.")
+    compared = check(_with_threshold(graph, 0.0).SerializeToString(), model, rgb)
+    return _with_threshold(graph, threshold), compared
+
+
+@contextmanager
+def quiet(*names: str) -> Iterator[None]:
+    """These libraries' loggers, which report their ordinary work as warnings."""
+    levels = {(log := logging.getLogger(name)): log.level for name in names}
+    try:
+        for log in levels:
+            log.setLevel(logging.ERROR)
+        yield
+    finally:
+        for log, level in levels.items():
+            log.setLevel(level)
 
 
 def _trace(detector: nn.Module) -> onnx.ModelProto:
-    for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # They report their passes as warnings.
-        logging.getLogger(name).setLevel(logging.ERROR)
-    program = torch.onnx.export(
-        detector,
-        (torch.zeros(TRACED_SHAPE, dtype=torch.uint8), torch.tensor(0.5)),
-        input_names=["images", "threshold"],
-        output_names=["boxes", "scores", "classes"],
-        dynamic_shapes=({0: "batch", 1: "height", 2: "width"}, {}),
-        custom_translation_table={
-            torch.ops.fsaf.survivors.default: _survivors_in_onnx,
-            torch.ops.aten.sort.stable: _stable_sort_in_onnx,
-        },
-        opset_version=18,
-        dynamo=True,
-        verbose=False,
-    )
+    with quiet("torch.onnx", "onnxscript", "onnx_ir"):
+        program = torch.onnx.export(
+            detector,
+            (torch.zeros(TRACED_SHAPE, dtype=torch.uint8), torch.tensor(0.5)),
+            input_names=["images", "threshold"],
+            output_names=["boxes", "scores", "classes"],
+            dynamic_shapes=({0: "batch", 1: "height", 2: "width"}, {}),
+            custom_translation_table={
+                torch.ops.fsaf.survivors.default: _survivors_in_onnx,
+                torch.ops.aten.sort.stable: _stable_sort_in_onnx,
+            },
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
     assert program is not None
-    graph = program.model_proto
-    for node in graph.graph.node:  # Its stack trace would give away this machine's paths.
-        node.ClearField("metadata_props")
-    return graph
+    return in_portable_form(program.model_proto)
 
 
-def _with_threshold(graph: onnx.ModelProto, threshold: float) -> bytes:
-    """The file's bytes, with a constant in place of the second input."""
+def in_portable_form(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """With the oldest version of the format that suffices, and with ONNX's own operators alone."""
+    graph, proto.ir_version = proto.graph, IR_VERSION
+    if foreign := {node.domain for node in graph.node} - {""}:
+        raise UserError(f"The graph needs operators of {foreign}, which are not standard ONNX.")
+    del proto.opset_import[:]
+    proto.opset_import.add(domain="", version=OPSET)
+    # These notes are not part of that version, and would give away this machine's paths.
+    values = *graph.input, *graph.output, *graph.value_info, *graph.initializer
+    for part in (graph, *graph.node, *values):
+        part.ClearField("metadata_props")
+    return proto
+
+
+def _with_threshold(graph: onnx.ModelProto, threshold: float) -> onnx.ModelProto:
+    """A copy with a constant in place of the second input."""
     fixed = onnx.ModelProto()
     fixed.CopyFrom(graph)
     constant = onnx.numpy_helper.from_array(np.array(threshold, np.float32), "threshold")
     fixed.graph.initializer.append(constant)
     del fixed.graph.input[1]
-    return fixed.SerializeToString()
+    return fixed
 
 
-def _metadata(predictor: Predictor) -> dict[str, str]:
-    keys = predictor.cfg.INPUT
-    return {
-        "class_names": json.dumps(predictor.class_names),
-        "display_threshold": str(predictor.display_threshold),
-        "min_size": str(keys.MIN_SIZE_TEST),
-        "max_size": str(keys.MAX_SIZE_TEST),
-        "resize": "Scale by min(min_size / shorter side, max_size / longer side), round each side, "
-        "and filter bilinearly with antialiasing. If min_size is 0, do not resize.",
-        "input": "images: uint8 (batch, height, width, 3) in BGR, resized and not padded.",
-        "outputs": "boxes (x0, y0, x1, y1 in the input's pixels), scores and classes, best first. "
-        "Rows with a score of 0 are padding.",
-    }
-
-
-def _check(content: bytes, model: FSAF, channel_order: str) -> int:
+def check(content: bytes, model: FSAF, rgb: bool) -> int:
     """Compare at sizes other than the traced one, and return the count of detections compared."""
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = open_session(content)
     model.test_score_thresh, chance = 0.0, np.random.default_rng(0)
     agreeing, total = 0, 0
     for shape in CHECKED_SHAPES:
         bgr = chance.integers(256, size=shape, dtype=np.uint8)
-        pixels = torch.from_numpy(bgr).flip(-1) if channel_order == "RGB" else torch.from_numpy(bgr)
+        pixels = torch.from_numpy(bgr).flip(-1) if rgb else torch.from_numpy(bgr)
         expected = model([{"image": x.permute(2, 0, 1)} for x in pixels])
         for ours, *theirs in zip(expected, *session.run(None, {"images": bgr}), strict=True):
             agreeing += _count_agreeing(ours["instances"], *theirs)
@@ -186,7 +210,7 @@ def _check(content: bytes, model: FSAF, channel_order: str) -> int:
     # Scores that differ by rounding can swap places at the cap, or in NMS.
     if agreeing < 0.95 * total:
         raise UserError(
-            f"In onnxruntime {onnxruntime.__version__} the export repeats only {agreeing} of "
+            f"In ONNX Runtime the export repeats only {agreeing} of "
             f"{total} detections, so it was not written. Upgrade onnxruntime and onnxscript."
         )
     return agreeing

@@ -8,12 +8,13 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 
-from ..checkpoint import Checkpoint, Checkpointer, find_checkpoint
+from ..checkpoint import Checkpoint, Checkpointer, find_model
 from ..config import variant
 from ..modeling import SELECTION_REGISTRY
 from ..planning import Purpose, Request, resolve
 from ..planning.requirements import check_device
 from ..runtime import fix_weights, network_dtype, own_generators, reuse_freed_memory
+from .onnx_model import exported_model
 
 UNVALIDATED_THRESHOLD = 0.4
 
@@ -28,8 +29,8 @@ class Loaded(NamedTuple):
 def load_model(
     model: str | Path, settings: Mapping[str, Any], image_size: int | None = None
 ) -> Loaded:
-    """A run folder's best checkpoint, or one checkpoint file, with the user's config settings."""
-    checkpoint = find_checkpoint(settings.get("MODEL.WEIGHTS", model))
+    """A run folder's best checkpoint, one checkpoint or an export, with the user's settings."""
+    checkpoint = find_model(settings.get("MODEL.WEIGHTS", model))
     cfg = resolve(Request(None, settings, image_size), checkpoint, None, Purpose.USE).cfg
     check_device(cfg)
     return Loaded(trained_model(cfg, checkpoint), cfg, checkpoint.display_threshold, checkpoint)
@@ -37,6 +38,8 @@ def load_model(
 
 def trained_model(cfg: CfgNode, checkpoint: Checkpoint) -> Any:
     """Made ready to predict with these weights and with no others."""
+    if "graph" in checkpoint.content:
+        return exported_model(cfg, checkpoint)
     if cfg.MODEL.FSAF.SELECTION not in SELECTION_REGISTRY:  # Only training needs the rule.
         cfg = variant(cfg, {"MODEL.FSAF.SELECTION": "online"})
     device = torch.device(cfg.MODEL.DEVICE)

@@ -1,11 +1,10 @@
 """`fsaf export`: a checkpoint as ONNX."""
 
 from argparse import Namespace
-from pathlib import Path
 
-from ...inference.export import export_onnx
-from ..options import settings_of
+from ...api.export import export
+from ..options import keywords
 
 
 def run(args: Namespace) -> None:
-    export_onnx(args.model, Path(args.file).expanduser(), settings_of(args))
+    export(args.model, args.file, **keywords(args, "int8", "image_size"))

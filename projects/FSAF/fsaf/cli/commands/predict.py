@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 
-from ...api.options import output_folder, with_options
 from ...api.predict import predict
 
 
@@ -10,7 +9,7 @@ def run(args: Namespace) -> None:
     predict(
         args.model,
         args.rest,
-        output_folder(args.output, "predict"),
+        args.output,
         threshold=args.threshold,
         classes=args.classes,
         tile=args.tile,
@@ -18,5 +17,6 @@ def run(args: Namespace) -> None:
         draw=not args.no_draw,
         show_levels=args.show_levels,
         image_size=args.image_size,
-        settings=with_options(dict(args.set), args.device),
+        device=args.device,
+        settings=dict(args.set),
     )
