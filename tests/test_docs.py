@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from detectron2.config import get_cfg
 
 import fsaf
 from fsaf.cli import build_parser
@@ -13,6 +14,7 @@ from fsaf.config import default_config, flatten
 from helpers import ROOT, TINY, as_list, logged
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs/reference.md"
 
 
 def blocks(page, language):
@@ -42,6 +44,18 @@ def test_commands_parse_and_keys_exist():
     known = dict(flatten(default_config()))
     for key in re.findall(r"\b(?:MODEL|SOLVER|INPUT|TEST|DATALOADER)(?:\.[A-Z_\d]+)+", text):
         assert any(f"{name}.".startswith(f"{key}.") for name in known), key
+
+
+def test_the_reference_lists_every_command_option_public_name_and_key():
+    words = set(re.findall(r"[\w.-]+", " ".join(re.findall("`([^`]*)`", REFERENCE.read_text()))))
+    commands = build_parser()._subparsers._group_actions[0].choices
+    options = {x for sub in commands.values() for a in sub._actions for x in a.option_strings}
+    keys = dict(flatten(default_config())).keys() - dict(flatten(get_cfg())).keys()
+    sections = ("SOLVER.REFERENCE", "FSAF_TRAINER", "INPUT.COLOR_JITTER")
+    keys = {next((x for x in sections if key.startswith(x)), key) for key in keys}
+    names = {f"fsaf.{name}" for name in fsaf.__all__}
+    assert {*commands, *options, *keys, *names} - words == {"-h"}
+    assert {x for x in words if x.startswith("--")} - options == {"--version"}
 
 
 @pytest.mark.parametrize("page", ["prediction.md", "extending.md"])

@@ -74,6 +74,7 @@ def in_own_yaml(settings, folder, name=PLUS):
         (416, 4, 20, {}, 416, 256),  # no detail is to be had
         (1664, 28, 100, {}, 832, 256),  # tiny objects need more
         (1664, 28, 100, {"INPUT.WINDOW": 0}, 416, 0),
+        (416, 200, 200, {SIZE: 416, "INPUT.SMALL_OBJECT_SIZE": 14}, 260, 256),
     ],
 )
 def test_the_input_size_suits_the_objects(image, small, large, settings, size, crop):

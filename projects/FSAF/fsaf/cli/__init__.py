@@ -28,8 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         if output:
             sub.add_argument("--output", metavar="DIR", help="default: a new folder under runs/")
-        pair = ("KEY", "VALUE")
-        sub.add_argument("--set", nargs=2, action="append", default=[], metavar=pair, help="a key")
+        pair, about = ("KEY", "VALUE"), "a config key, such as SOLVER.BASE_LR, the learning rate"
+        sub.add_argument("--set", nargs=2, action="append", default=[], metavar=pair, help=about)
         return sub
 
     def input_and_device(sub: argparse.ArgumentParser) -> None:
@@ -61,17 +61,17 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("data", metavar="DATA", help=DATA_HELP)
     train.add_argument("--size", choices=["fast", "accurate"], help="which plus recipe")
     train.add_argument("--config", metavar="NAME|FILE", help="a recipe in place of a size")
-    train.add_argument("--epochs", type=_count, metavar="N", help="passes over the data")
+    train.add_argument("--epochs", type=_count, metavar="N", help="default: suits the data")
     train.add_argument("--resume", action="store_true", help="continue the run in --output")
-    train.add_argument("--batch", type=_count, metavar="N", help="images per step, on all GPUs")
+    train.add_argument("--batch", type=_count, metavar="N", help="the batch size, over all GPUs")
     train.add_argument(
-        "--minutes", type=_duration, metavar="N", help="end within this time, fully decayed"
+        "--minutes", type=_duration, metavar="N", help="a time limit for the whole command"
     )
     input_and_device(train)
     cluster(train)
     settings(train)
 
-    evaluate = command("eval", "Measure a model's COCO AP.")
+    evaluate = command("eval", "Measure a model's COCO AP (mAP50-95).")
     evaluate.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}, or an ONNX export")
     evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
     evaluate.add_argument("--split", metavar="NAME", help="train, val (the default) or test")
@@ -91,7 +91,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--threshold",
         type=_score,
         metavar="T",
-        help="the lowest score to report (default: the one with the best F1 on validation)",
+        help="the confidence threshold (default: the one with the best F1 on validation)",
     )
     predict.add_argument(
         "--tile", type=_count, metavar="PIXELS", help="cut larger images into tiles of this side"

@@ -22,6 +22,11 @@ def fit_input_size(draft: Draft, request: Request, data: Summary, follow_objects
     for_tiny_objects = False
     if request.image_size:
         _scale_to_longer_side(draft, request, data)
+    elif (
+        wanted and "INPUT.SMALL_OBJECT_SIZE" in draft.own and (sizes := _object_sizes(draft, data))
+    ):
+        draft.own -= {*_FOLLOWERS}  # The user asks for their sizes to be scaled, as a recipe does.
+        for_tiny_objects = _scale_to_objects(draft, sizes, wanted)
     elif draft.own.intersection(SIZE_KEYS):
         _make_room_for_shorter_side(draft)
         return
