@@ -1,4 +1,8 @@
-"""Every private name of PyTorch's and Detectron2's that we rely on. Check these at an upgrade."""
+"""Every private name of PyTorch's and Detectron2's that we rely on. Check these at an upgrade.
+
+Elsewhere, underscored names appear only where a subclass takes its base's place: `Trainer`,
+`PreciseBN`, `HubHandler`, the backbones' `_out_features` and the reader of yaml files.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
