@@ -63,6 +63,14 @@ def test_the_drawing_is_h264_with_the_sources_times_colours_and_sound(run, name,
     assert sound_of("out/drawn/a.mp4") == pytest.approx(sound_of(name), rel=0.03)
 
 
+def test_joined_recordings_play_one_after_the_other(run, images):
+    write_video("a.ts", images[:15], sound=1.5)
+    Path("a.ts").write_bytes(2 * Path("a.ts").read_bytes())
+    times = [entry["time"] for entry in predicted(run, "a.ts")]
+    assert np.diff(times) == pytest.approx([0.1] * 29)
+    assert sound_of("out/drawn/a.mp4")[1] == pytest.approx(3.2, abs=0.3)
+
+
 def test_a_phones_turned_video_is_predicted_upright(run):
     image = np.zeros((32, 64, 3), np.uint8)
     image[:16, :16] = 255

@@ -17,8 +17,8 @@ from ..checkpoint import EXPORT_SUFFIX, Checkpoint, export_metadata
 from ..config import variant
 from ..console import WithProgress, logger, speaking
 from ..data import load_dataset
-from ..data.holdout import History
 from ..data.mapper import Mapper
+from ..data.records import Split
 from ..data.scale import needs_tiles, tile_side
 from ..data.sources import Reader, Record
 from ..errors import EXTRAS, UserError, require
@@ -30,6 +30,7 @@ from ..inference.onnx_model import OnnxModel
 from ..modeling import FSAF
 from ..outputs import owning
 from ..planning import Request, prepare_evaluation
+from ..planning.prepare import history_of
 from .options import Settings
 
 CALIBRATION_IMAGES = 64
@@ -95,8 +96,8 @@ def export(
 
 def _history(checkpoint: Checkpoint) -> dict[str, str] | None:
     """Fingerprints of the training images travel only if no stated split tells them apart."""
-    history = checkpoint.content.get("history")
-    return history if History.from_plain(history).held_out else None
+    history = history_of(checkpoint, Split())
+    return history.to_plain() if history.held_out else None
 
 
 def _quantized(graph: Any, data: "_Data", file: Path) -> Any:

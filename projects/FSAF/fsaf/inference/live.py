@@ -21,7 +21,7 @@ class Camera:
     """A camera by its number, as a `Video`. OpenCV numbers cameras on every system."""
 
     is_live, length, sound_stream = True, 0, None
-    time_base, start, pixel_aspect = MILLISECOND, Fraction(0), Fraction(1)
+    time_base, pixel_aspect = MILLISECOND, Fraction(1)
 
     def __init__(self, number: int) -> None:
         self._number, self._capture = number, cv2.VideoCapture(number)
@@ -31,7 +31,7 @@ class Camera:
             )
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.rate = Fraction(round(rate)) if 1 <= rate < 1000 else USUAL_RATE
-        self.sound: deque[av.Packet] = deque()
+        self.sound: deque[tuple[av.Packet, Fraction]] = deque()
 
     def __iter__(self) -> Iterator[Frame]:
         started = None

@@ -55,12 +55,12 @@ class Video:
         rate = stream.guessed_rate or stream.average_rate
         self.rate: Fraction = rate if rate and rate < 1000 else USUAL_RATE
         self.time_base: Fraction = MILLISECOND if self._untimed else stream.time_base
-        self.start = Fraction(self._container.start_time or 0, av.time_base)
+        self._start = Fraction(self._container.start_time or 0, av.time_base)
         seconds = (self._container.duration or 0) / av.time_base
         self.length: int = stream.frames or round(seconds * self.rate)  # an estimate, or 0
         self.pixel_aspect: Fraction = stream.codec_context.sample_aspect_ratio or Fraction(1)
         self.sound_stream = self._container.streams.best("audio") if with_sound else None
-        self.sound: deque[av.Packet] = deque()
+        self.sound: deque[tuple[av.Packet, Fraction]] = deque()  # each with its clock's start
         self._broken = False
 
     def __iter__(self) -> Iterator[Frame]:
@@ -70,8 +70,10 @@ class Video:
             elapsed = Fraction(time.monotonic() - started)
             if self._untimed:
                 at = elapsed
-            elif decoded.pts is not None:
-                at = max(Fraction(0), decoded.pts * self.time_base - self.start)
+            elif (stated := decoded.best_effort_timestamp) is not None:
+                at = max(Fraction(0), stated * self.time_base - self._start)
+                if last and at < last.time - 1:  # Joined recordings start their clocks again.
+                    self._start = stated * self.time_base - (at := last.time + last.duration)
             else:
                 at = last.time + last.duration if last else Fraction(0)
             if paced:
@@ -94,7 +96,7 @@ class Video:
         try:
             for packet in self._container.demux(streams):
                 if packet.stream.type == "audio":
-                    self.sound.append(packet)
+                    self.sound.append((packet, self._start))
                     continue
                 try:
                     frames = packet.decode()

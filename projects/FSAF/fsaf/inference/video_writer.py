@@ -60,12 +60,15 @@ class VideoWriter:
 
     def write_sound(self, until: Fraction | float) -> None:
         """The source's sound that has been read, up to this time."""
-        packets = self._source.sound
-        while packets and (packets[0].pts or 0) * packets[0].time_base - self._source.start < until:
-            packet = packets.popleft()
+        waiting = self._source.sound
+        while waiting:
+            packet, start = waiting[0]
+            if packet.pts is not None and packet.pts * packet.time_base - start >= until:
+                return
+            waiting.popleft()
             try:
                 for frame in packet.decode():
-                    self._encode_sound(frame)
+                    self._encode_sound(frame, start)
             except (av.FFmpegError, ValueError):
                 if not self._sound_failed:
                     logger.warning(f"{self._file} lacks some sound, which could not be decoded.")
@@ -81,11 +84,11 @@ class VideoWriter:
             packet.duration = self._durations.pop(packet.pts, 0)
             self._container.mux(packet)
 
-    def _encode_sound(self, frame: Any) -> None:
+    def _encode_sound(self, frame: Any, start: Fraction) -> None:
         """Times that are rounded, or run backwards, give way to the count of samples."""
         assert self._sound
         rate = frame.sample_rate
-        stated = 0 if frame.pts is None else frame.pts * frame.time_base - self._source.start
+        stated = 0 if frame.pts is None else frame.pts * frame.time_base - start
         if stated * rate > self._sound_samples + rate / 50:
             self._sound_samples = round(stated * rate)
         frame.pts, frame.time_base = self._sound_samples, Fraction(1, rate)

@@ -90,8 +90,8 @@ def prepare_training(
     for entry in (entry for entry in train if entry not in DatasetCatalog):
         own, name = reader.dataset(entry, "train")
         split = own.usable(name)
-        history = (history or _history_of(checkpoint, split)).after_training_on(split)
-    history = history or _history_of(checkpoint, Split())
+        history = (history or history_of(checkpoint, split)).after_training_on(split)
+    history = history or history_of(checkpoint, Split())
     for entry in (entry for entry in test if entry not in DatasetCatalog):
         own, name = reader.dataset(entry, "val")
         _warn_if_seen(entry, own.usable(name), history)
@@ -143,7 +143,7 @@ def _read(
     return data, summarize(data, in_data, draft["DATALOADER.FILTER_EMPTY_ANNOTATIONS"])
 
 
-def _history_of(checkpoint: Checkpoint | None, split: Split) -> History:
+def history_of(checkpoint: Checkpoint | None, split: Split) -> History:
     if not checkpoint or not checkpoint.is_ours:
         return History()
     if checkpoint.content["format_version"] == 1:  # which kept it beside the checkpoint
@@ -153,7 +153,7 @@ def _history_of(checkpoint: Checkpoint | None, split: Split) -> History:
 
 def _hold_out(dataset: Dataset, checkpoint: Checkpoint | None) -> HoldOut | None:
     split = dataset.usable("train")
-    parts = hold_out(split, _history_of(checkpoint, split))
+    parts = hold_out(split, history_of(checkpoint, split))
     if not parts:
         logger.info(
             "There is no validation split, nor an unseen image to spare: no AP is measured."
@@ -179,7 +179,7 @@ def _warn_if_seen(entry: str, split: Split, history: History) -> None:
 def _without_trained_images(dataset: Dataset, checkpoint: Checkpoint) -> Dataset:
     name = dataset.split_name("val")
     whole = dataset.usable(name)
-    history = _history_of(checkpoint, whole)
+    history = history_of(checkpoint, whole)
     rest = unseen(whole, history)
     if len(rest.images) == len(whole.images):
         return dataset

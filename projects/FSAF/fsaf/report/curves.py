@@ -77,7 +77,7 @@ def plot_thresholds(analysis: dict[str, Any]) -> bytes:
         }
         for key, label in labels.items():
             axes.plot(columns["threshold"], columns[key], label=label, lw=2.5 if key == "f1" else 1)
-        source = "Chosen on validation" if analysis.get("threshold_is_given") else "Best F1"
+        source = "The model's own" if analysis.get("threshold_is_given") else "Best F1"
         axes.axvline(chosen, color="grey", ls="--", label=f"{source}: {chosen:.2f}")
         axes.set(xlabel="Confidence threshold", xlim=(0, 1), ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
