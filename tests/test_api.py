@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 
 import fsaf
 from fsaf.checkpoint import reading
@@ -139,3 +140,16 @@ def test_check_raises_where_the_command_fails(own_scenes):
     (own_scenes / "val/0001.png").write_text("damaged")
     with pytest.raises(fsaf.UserError, match="1 in all"):
         fsaf.check(own_scenes)
+
+
+def test_no_way_to_name_the_data_trains_on_or_scores_the_wrong_images(tmp_path):
+    for seed, name in enumerate(["flat", "extra"]):
+        write_scenes(tmp_path / name, "train", 20, seed)
+    settings = TINY | {"DATASETS.TRAIN": ["flat", "extra"], "MODEL.RETINANET.SCORE_THRESH_TEST": 0}
+    run = fsaf.train("flat", config="fsaf_demo", settings=settings)
+    for again in (settings, {}):
+        fsaf.train("flat", output=run, resume=True, settings=again)
+        entries = yaml.safe_load((run / "config.yaml").read_text())["DATASETS"]["TRAIN"]
+        assert entries == [str(run.absolute() / "holdout"), "extra"]
+    fsaf.evaluate(run, "extra", output="scored", settings={"DATASETS.TEST": "flat"})
+    assert {f"{n:04d}.png" for n in scored("scored")} == held_out(run)

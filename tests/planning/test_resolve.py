@@ -1,12 +1,14 @@
 """`resolve` as a table: no model, no dataset and no checkpoint file."""
 
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torchvision
+import yaml
 from detectron2 import model_zoo
 from detectron2.config import CfgNode, get_cfg
 from hypothesis import given
@@ -36,6 +38,7 @@ def trained(request, summary=None, checkpoint=None, purpose=Purpose.TRAIN):
 def checkpoint_of(resolved):
     cfg = resolved.cfg
     content = {"format_version": 2, "config": cfg.dump(), "asked": resolved.asked, "model": {}}
+    content["given"] = resolved.given
     content["class_names"] = list(cfg.MODEL.FSAF.CLASS_NAMES)
     return Checkpoint("run/model.pth", Path("run/model.pth"), content)
 
@@ -52,14 +55,11 @@ def in_python(settings, name=PLUS):
 
 def in_own_yaml(settings, folder, name=PLUS):
     file = folder / "mine.yaml"
-    lines = [f"_BASE_: {shipped_configs()[name]}"]
+    content = {"_BASE_": str(shipped_configs()[name])}
     for key, value in settings.items():
-        lines.append(
-            "".join(f"{part}: {{" for part in key.split("."))[:-1]
-            + f"{plain(value)}"
-            + "}" * key.count(".")
-        )
-    file.write_text("\n".join(lines))
+        *sections, last = key.split(".")
+        reduce(lambda node, x: node.setdefault(x, {}), sections, content)[last] = plain(value)
+    file.write_text(yaml.safe_dump(content))
     return Request(load_config(file))
 
 
@@ -186,6 +186,8 @@ def test_only_the_edits_to_a_copy_of_a_recipe_are_the_users(tmp_path):
     copy.write_text(copy.read_text().replace("MIN_SIZE_TEST: 416", "MIN_SIZE_TEST: 800"))
     assert users_keys(load_config(copy)) == {SIZE}
     assert users_keys(CfgNode(plain(load_config(copy)))) == {SIZE}
+    copy.write_text(copy.read_text() + "OUTPUT_DIR: ./output\n")
+    assert users_keys(load_config(copy)) == {SIZE, "OUTPUT_DIR"}
 
 
 def test_detectron2s_own_configs_are_recipes_and_earlier_assignments_are_the_users():
@@ -273,8 +275,43 @@ SOME_SETTINGS = st.fixed_dictionaries(
 
 @given(st.sampled_from([PLUS, PAPER]), SOME_SETTINGS, st.sampled_from([None, 512]), st.booleans())
 def test_the_same_command_resumes_with_the_same_config(name, settings, image_size, again):
+    image_size = None if "INPUT.SMALL_OBJECT_SIZE" in settings else image_size
     request = Request(load_config(name), settings, image_size, own_data=True)
     first = trained(request)
     request = request if again else Request()
     resumed = resolve(request, checkpoint_of(first), data(), Purpose.RESUME, Machine(seed=8))
     assert plain(resumed.cfg) == plain(first.cfg)
+
+
+def test_a_resume_applies_a_new_setting_although_it_is_the_recipes_own_value():
+    first = trained(Request(load_config(PLUS), {"SOLVER.IMS_PER_BATCH": 2}, own_data=True))
+    new = {"SOLVER.BASE_LR": 0.004, "SOLVER.KEEP_CHECKPOINTS": 3, "SOLVER.WEIGHT_DECAY": 0.0001}
+    cfg = trained(Request(None, new), None, checkpoint_of(first), Purpose.RESUME).cfg
+    assert all(setting(first.cfg, key) != value == setting(cfg, key) for key, value in new.items())
+
+
+def test_the_image_size_outranks_a_yaml_also_on_a_resume(tmp_path):
+    request = replace(
+        in_own_yaml({SIZE: 256, "INPUT.MIN_SIZE_TRAIN": [256]}, tmp_path), image_size=96
+    )
+    first = trained(request)
+    assert first.cfg.INPUT.MIN_SIZE_TRAIN == (96,)
+    for again in (request, Request()):
+        assert (
+            trained(again, None, checkpoint_of(first), Purpose.RESUME).cfg.INPUT == first.cfg.INPUT
+        )
+
+
+@pytest.mark.parametrize(
+    "reference", [{}, {"SOLVER.REFERENCE.STEPS": (), "SOLVER.REFERENCE.MAX_ITER": 0}]
+)
+def test_a_fine_tunes_milestones_follow_its_own_length(reference):
+    short = {"SOLVER.MAX_ITER": 9, "SOLVER.STEPS": (6, 8)} | reference
+    solver = trained(
+        Request(), None, checkpoint_of(trained(Request(load_config(PAPER), short)))
+    ).cfg.SOLVER
+    assert (solver.MAX_ITER, solver.STEPS) == (750, (500, 667))
+
+
+def test_a_script_may_assign_one_size_for_a_list():
+    assert trained(in_python({"INPUT.MIN_SIZE_TRAIN": 96})).cfg.INPUT.MIN_SIZE_TRAIN == (96,)

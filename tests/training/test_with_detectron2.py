@@ -3,6 +3,7 @@
 import json
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -210,3 +211,20 @@ def test_a_subclass_may_keep_detectron2s_own_hooks(on_scenes):
     train(on_scenes | {"TEST.EVAL_PERIOD": 0}, kind=WithTheirHooks)
     assert "loss_af_cls" in logged(folder)[0]
     assert torch.load(folder / "model_final.pth")["iteration"] == 5
+
+
+def test_a_coco_evaluator_may_share_the_runs_inference_folder(scenes, tmp_path):
+    names = fsaf.register_dataset(scenes)
+    settings = {"DATASETS.TRAIN": (names["train"],), "DATASETS.TEST": (names["val"],)}
+    evaluator = COCOEvaluator(names["val"], output_dir=str(tmp_path / "inference"))
+    for steps in (2, 4):
+        trainer = fsaf.Trainer(
+            tiny_config(settings | {"OUTPUT_DIR": tmp_path, "SOLVER.MAX_ITER": steps})
+        )
+        trainer.register_hooks(
+            [EvalHook(1, partial(trainer.test, trainer.cfg, trainer.model, evaluator))]
+        )
+        trainer.resume_or_load(resume=True)
+        (tmp_path / "config.yaml").write_text(trainer.cfg.dump())
+        trainer.train()
+    assert torch.load(tmp_path / "model_best.pth")["iteration"] == 3

@@ -28,6 +28,7 @@ class Outputs:
     def __init__(self, folder: Path, command: str) -> None:
         self.folder, self.command = folder, command
         self._root = folder.absolute()
+        self.shared_name = ""  # of files that the calling program writes as well
         self._lock = threading.Lock()
         # All of a file's digests count, since a kill may come between an entry and its rename.
         self._digests: dict[str, set[str]] = defaultdict(set)
@@ -47,7 +48,7 @@ class Outputs:
                 f"{blocking[0]} is a file, and `fsaf {self.command}` needs a folder there. Move "
                 "it, or choose another output."
             )
-        present = [file for file in files if _exists(file)]
+        present = [file for file in files if file.name != self.shared_name and _exists(file)]
         if foreign := [file for file in present if not self.is_own(file)]:
             raise UserError(
                 f"Refusing to overwrite {some_of(foreign)}, which `fsaf {self.command}` did not "
@@ -112,10 +113,12 @@ def owning(folder: Path, command: str, names: Iterable[str | Path] = ()) -> Iter
 
 
 @contextmanager
-def recording_for(folder: Path, command: str) -> Iterator[None]:
+def recording_for(folder: Path, command: str, shared_name: str = "") -> Iterator[None]:
     """For a program that writes to a command's folder later. The files stay the command's."""
     has_written = not owner_of(folder) and any(x == command for x, *_ in _entries(folder))
-    with owning(folder, command) if has_written else nullcontext():
+    with owning(folder, command) if has_written else nullcontext() as outputs:
+        if outputs:
+            outputs.shared_name = shared_name
         yield
 
 

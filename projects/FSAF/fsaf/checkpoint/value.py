@@ -50,6 +50,11 @@ class Checkpoint:
         return self.content.get("asked", {})
 
     @property
+    def given(self) -> Mapping[str, Any]:
+        """What the user asked of its run."""
+        return self.content.get("given", {})
+
+    @property
     def display_threshold(self) -> float | None:
         """The confidence threshold with the best F1 on validation."""
         return self.content.get("display_threshold")

@@ -73,7 +73,7 @@ def mark(cfg: CfgNode, keys: Iterable[str], as_users: bool) -> None:
 def users_keys(cfg: CfgNode) -> set[str]:
     """The one answer to whether the user set a key."""
     if not isinstance(cfg, Config):  # It was built from a dict, as a copy of some config.
-        return {*_edits_to_a_recipe(cfg, dict(flatten(cfg))), *cfg.EXPLICIT_KEYS}
+        return {*_edits_to_a_recipe(cfg, dict(flatten(cfg)), is_dump=True), *cfg.EXPLICIT_KEYS}
     return {*_assigned_keys(cfg), *cfg.EXPLICIT_KEYS} - {"EXPLICIT_KEYS"}
 
 
@@ -100,18 +100,19 @@ def credit_recipes(cfg: CfgNode, file: str) -> None:
     if text in _shipped_texts() or _is_in_model_zoo(file):
         own = ()
     elif any(key.startswith("SOLVER.REFERENCE.") for key in keys):  # as only recipes and dumps do
-        own = _edits_to_a_recipe(cfg, keys)
+        own = _edits_to_a_recipe(cfg, keys, is_dump="EXPLICIT_KEYS" in keys)
     mark(cfg, keys, as_users=False)
     mark(cfg, own, as_users=True)
 
 
-def _edits_to_a_recipe(cfg: CfgNode, keys: Iterable[str]) -> list[str]:
+def _edits_to_a_recipe(cfg: CfgNode, keys: Iterable[str], is_dump: bool) -> list[str]:
     """In a copy of a shipped config, or in a run's config.yaml, only the changes are the user's."""
-    values = {key: plain(setting(cfg, key)) for key in keys if not key.startswith(OF_ONE_RUN)}
+    keys = [key for key in keys if not (is_dump and key.startswith(OF_ONE_RUN))]
+    values = {key: plain(setting(cfg, key)) for key in keys}
     tuned = {f"SOLVER.{name}": plain(value) for name, value in cfg.SOLVER.REFERENCE.items()}
     edits = (
         [key for key, x in values.items() if key not in recipe or x != recipe[key]]
-        for recipe in _shipped_values()
+        for recipe in _shipped_values(with_defaults=is_dump)
     )
     return [key for key in min(edits, key=len) if values[key] != tuned.get(key)]
 
@@ -127,10 +128,10 @@ def _shipped_texts() -> set[bytes]:
 
 
 @cache
-def _shipped_values() -> list[dict[str, Any]]:
+def _shipped_values(with_defaults: bool) -> list[dict[str, Any]]:
     from .keys import default_config  # which needs this module
 
-    defaults = dict(flatten(plain(default_config())))
+    defaults = dict(flatten(plain(default_config()))) if with_defaults else {}
     files = map(str, sorted(SHIPPED_CONFIGS.rglob("*.yaml")))
     return [defaults | dict(flatten(plain(read_yaml(x)))) for x in files]
 

@@ -1,5 +1,6 @@
 """A job's datasets as values: each is read once, and passed along."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,11 +64,12 @@ class Reader:
         path, _, named = entry.rpartition("#")
         if named in SPLITS and path and not Path(entry).exists():
             entry, split = path, named
-        if entry not in self._datasets:
-            if not Path(entry).expanduser().exists():
+        key = os.path.abspath(Path(entry).expanduser())  # noqa: PTH100  (as `load_dataset` has it)
+        if key not in self._datasets:
+            if not Path(key).exists():
                 raise UserError(f"{entry} is neither a registered dataset nor a path that exists.")
-            self._datasets[entry] = load_dataset(entry)
-        return self._datasets[entry], split
+            self._datasets[key] = load_dataset(entry)
+        return self._datasets[key], split
 
     def class_names(self, entries: Sequence[str]) -> list[str]:
         """None if a registered dataset does not say."""

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 
-from ..config import OF_ONE_RUN, flatten, plain, setting, users_keys
+from ..config import OF_ONE_RUN, default_config, flatten, plain, setting, users_keys
 from ..config.origin import mark, start_tracking
 from ..config.values import put, typed
 from ..errors import UserError
@@ -48,6 +50,7 @@ class Resolved:
     cfg: CfgNode  # frozen
     choices: Mapping[str, Choice]
     asked: Mapping[str, Any]  # the values from before a rule changed them
+    given: Mapping[str, Any]  # what the user asked for, so that a resume knows what is new
 
     def describe(self) -> list[str]:
         """A line for each reason, with the values that follow from it."""
@@ -62,6 +65,9 @@ def _as_typed(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(plain(value))
 
 
+_stock = cache(default_config)
+
+
 class Draft:
     """The only object that writes to a config. It keeps the reason for each change.
 
@@ -70,10 +76,11 @@ class Draft:
     """
 
     def __init__(self, base: CfgNode) -> None:
-        self.cfg = base.clone()
+        self.base, self.cfg = base, base.clone()
         self.cfg.defrost()
         self.own: set[str] = set()
         self.asked: dict[str, Any] = {}
+        self.given: dict[str, Any] = {}
         self._choices: dict[str, Choice] = {}
 
     def __getitem__(self, key: str) -> Any:
@@ -82,9 +89,16 @@ class Draft:
     def take(self, settings: Mapping[str, Any]) -> None:
         """The user's own values."""
         for key, value in settings.items():
-            put(self.cfg, key, typed(self.cfg, key, value))
+            put(self.cfg, key, value := self.typed(key, value))
             self.own.add(key)
+            self.given[key] = plain(value)
             self.asked.pop(key, None)
+
+    def typed(self, key: str, value: Any) -> Any:
+        """A script may assign one size or name for a list, so the stock type is tried first."""
+        with suppress(UserError):
+            return typed(_stock(), key, value)
+        return typed(self.cfg, key, value)
 
     def inherit(self, key: str, value: Any, reason: str = "") -> None:
         """A value from a checkpoint, perhaps of a key that only its own project has."""
@@ -120,4 +134,4 @@ class Draft:
         start_tracking(self.cfg)
         mark(self.cfg, own, as_users=True)
         self.cfg.freeze()
-        return Resolved(self.cfg, self._choices, self.asked)
+        return Resolved(self.cfg, self._choices, self.asked, self.given)

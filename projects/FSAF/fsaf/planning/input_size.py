@@ -1,10 +1,15 @@
-"""Where the input size comes from: the user's keys, else --image-size, else the objects' sizes."""
+"""Where the input size comes from: --image-size, else the user's keys, else the objects' sizes.
+
+A key on the command line outranks even the option. These sizes say how an image is resized. With
+INPUT.WINDOW, the network then trains on a random crop of that side, whatever the image size.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ..data.scale import WHOLE_UP_TO, needs_tiles, scale_in_test, tile_side
+from ..errors import UserError
 from .draft import Draft, Request
 from .summary import Summary
 
@@ -21,7 +26,12 @@ def fit_input_size(draft: Draft, request: Request, data: Summary, follow_objects
     draft.settle("INPUT.SMALL_OBJECT_SIZE", 0)  # It has had its effect.
     for_tiny_objects = False
     if request.image_size:
+        if wanted and "INPUT.SMALL_OBJECT_SIZE" in draft.own:
+            raise UserError(
+                "An image size and INPUT.SMALL_OBJECT_SIZE both set the scale. Give one."
+            )
         _scale_to_longer_side(draft, request, data)
+        _make_room_for_shorter_side(draft)
     elif (
         wanted and "INPUT.SMALL_OBJECT_SIZE" in draft.own and (sizes := _object_sizes(draft, data))
     ):
@@ -85,21 +95,24 @@ def _make_room_for_large_objects(draft: Draft, sizes: "_Sizes", for_tiny_objects
 
 def _scale_to_longer_side(draft: Draft, request: Request, data: Summary) -> None:
     side, sides = request.image_size or 0, data.image_sides
-    if side == draft["INPUT.MIN_SIZE_TEST"] == draft["INPUT.MAX_SIZE_TEST"]:
-        return  # as when a resumed run is given the same option
+    if side == draft.given.get("image size"):
+        return  # A resumed run is given the same option again.
+    draft.given["image size"], reason = side, f"For an image size of {side}"
     shape = float(np.median(sides[:, 0] / sides[:, 1])) if len(sides) else USUAL_SHAPE
     longest = draft["INPUT.MAX_SIZE_TEST"]
     shorter = min(draft["INPUT.MIN_SIZE_TEST"] or longest, longest * shape)
     sizes = {key: _scaled(draft[key], side * shape / shorter) for key in _FOLLOWERS}
     sizes |= {"INPUT.MIN_SIZE_TEST": side, "INPUT.MAX_SIZE_TEST": side}
+    draft.own -= sizes.keys() - request.settings.keys()  # The option outranks a config file.
     for key, size in sizes.items():
-        if key not in request.settings:  # An option outranks a config file, but not a setting.
-            draft.settle(key, size, f"For an image size of {side}")
-    draft.asked.update({key: sizes[key] for key in draft.asked.keys() & sizes.keys()})
+        draft.choose(key, size, reason)
+    draft.choose("INPUT.ENLARGE", True, reason)
 
 
 def _make_room_for_shorter_side(draft: Draft) -> None:
     """A limit on the longer side, which the user did not set, must not undo the size they did."""
+    if "INPUT.MIN_SIZE_TEST" in draft.own:
+        draft.choose("INPUT.ENLARGE", True, "For small images to take INPUT.MIN_SIZE_TEST too")
     for part in ("TEST", "TRAIN"):
         shorter, limit = f"INPUT.MIN_SIZE_{part}", f"INPUT.MAX_SIZE_{part}"
         largest = int(np.max(draft[shorter], initial=0))

@@ -68,14 +68,7 @@ def prepare_training(
     train, test = tuple(draft["DATASETS.TRAIN"]), tuple(draft["DATASETS.TEST"])
     held_out = None
     if dataset:
-        # The data may have moved, but a run that validated elsewhere, or not at all, keeps to that.
-        validates = "DATASETS.TEST" not in request.settings and (
-            train == test
-            if purpose is Purpose.RESUME
-            else "DATASETS.TEST" not in draft.own or "DATASETS.TRAIN" in request.in_config()
-        )
-        if "DATASETS.TRAIN" not in request.settings:
-            train = (str(dataset.path),)
+        train, validates = _entries_for(dataset, request, draft, purpose)
         if validates and {"train", "val"} <= dataset.splits.keys():
             test = (str(dataset.path),)
         elif validates:
@@ -99,6 +92,29 @@ def prepare_training(
     return Plan(request, checkpoint, data, summary, purpose, machine, history, held_out)
 
 
+def _entries_for(
+    dataset: Dataset, request: Request, draft: Draft, purpose: Purpose
+) -> tuple[tuple[str, ...], bool]:
+    """DATASETS.TRAIN, with the dataset under its own path; and whether the dataset validates."""
+    train, path = draft["DATASETS.TRAIN"], str(dataset.path)
+    if purpose is Purpose.RESUME:
+        # The data may have moved, but a run that validated elsewhere, or not at all, keeps to that.
+        earlier = draft.base.DATASETS
+        validates = bool(earlier.TEST) and {*earlier.TEST} <= {*earlier.TRAIN}
+        if "DATASETS.TRAIN" not in request.settings:
+            train = [path if x in earlier.TEST or len(train) == 1 else x for x in earlier.TRAIN]
+    else:
+        validates = "DATASETS.TEST" not in draft.own or "DATASETS.TRAIN" in request.in_config()
+        train = train if "DATASETS.TRAIN" in request.settings else [path]
+
+    def is_the_dataset(entry: str) -> bool:
+        named = Path(entry.removesuffix("#train")).expanduser()
+        return entry not in DatasetCatalog and named.exists() and named.samefile(path)
+
+    validates = validates and "DATASETS.TEST" not in request.settings
+    return tuple(path if is_the_dataset(entry) else entry for entry in train), validates
+
+
 def prepare_program(cfg: CfgNode, processes: int) -> Plan:
     """For a program's own config. A folder that holds a run can only be resumed."""
     request = Request(cfg)
@@ -114,15 +130,15 @@ def prepare_evaluation(
 ) -> Plan:
     """On a split of `dataset`, or else on DATASETS.TEST."""
     draft = starting_point(request, checkpoint, Purpose.USE)
-    test, known = tuple(draft["DATASETS.TEST"]), []
+    test, reader = tuple(draft["DATASETS.TEST"]), Reader(*[dataset] if dataset else [])
     if dataset and "DATASETS.TEST" not in request.settings:
-        if len(dataset.splits) > 1:
-            test = (f"{dataset.path}#{split or ('val' if 'val' in dataset.splits else 'test')}",)
-        else:
-            test = (str(dataset.path),)
-            dataset = dataset if split else _without_trained_images(dataset, checkpoint)
-        known.append(dataset)
-    data, summary = _read(Reader(*known), draft, (), test, checkpoint, Purpose.USE)
+        name = split or ("val" if "val" in dataset.splits else "test")
+        test = (f"{dataset.path}#{name}" if len(dataset.splits) > 1 else str(dataset.path),)
+    for entry in (entry for entry in test if entry not in DatasetCatalog):
+        own, name = reader.dataset(entry, "val")
+        if "train" not in (name, split):  # Whoever names that split knows what it is.
+            reader.add(_without_trained_images(own, own.split_name(name), checkpoint))
+    data, summary = _read(reader, draft, (), test, checkpoint, Purpose.USE)
     return Plan(request, checkpoint, data, summary, Purpose.USE, Machine())
 
 
@@ -172,20 +188,20 @@ def _warn_if_seen(entry: str, split: Split, history: History) -> None:
     if seen := len(split.images) - len(unseen(split, history).images):
         logger.warning(
             f"{seen} of the {len(split.images)} validation images of {entry} are, or nearly copy, "
-            "images that the model trains on, which flatters the AP. `fsaf check` lists copies."
+            "images that the model learns from, which flatters the AP. `fsaf check` lists copies."
         )
 
 
-def _without_trained_images(dataset: Dataset, checkpoint: Checkpoint) -> Dataset:
-    name = dataset.split_name("val")
+def _without_trained_images(dataset: Dataset, name: str, checkpoint: Checkpoint) -> Dataset:
+    """A stated split is scored whole, as others score it. Unsplit data repeats the hold-out."""
     whole = dataset.usable(name)
     history = history_of(checkpoint, whole)
     rest = unseen(whole, history)
     if len(rest.images) == len(whole.images):
         return dataset
     trained = len(whole.images) - len(rest.images)
-    if not (rest.images and history.held_out):
-        logger.warning(f"The model trained on {trained} of these images or their near copies.")
+    if not (rest.images and history.held_out and len(dataset.splits) == 1):
+        _warn_if_seen(str(dataset.path), whole, history)
         return dataset
     logger.info(f"The model trained on {trained} of these images, so only the rest are scored.")
     return _part_of(dataset, dataset.path, **{name: rest})

@@ -3,7 +3,8 @@
     the user's request > the checkpoint > the data > the recipe
 
 `start` lays the request over the checkpoint and the recipe. The rules below then decide what is
-left to the data. None of them changes a key that the user set.
+left to the data. None of them changes a key that the user set, unless its value asks for that,
+as -1 or a number of epochs does.
 """
 
 import math

@@ -5,8 +5,7 @@ from enum import Enum
 from typing import Any
 
 from ..checkpoint import Checkpoint, conventions_of
-from ..config import default_config, flatten, load_config, plain
-from ..config.values import typed
+from ..config import OF_ONE_RUN, default_config, flatten, load_config, plain
 from .draft import Draft, Request
 
 DEFAULT_EPOCHS = 24  # in place of the 1x schedule, which only COCO is large enough for
@@ -60,16 +59,16 @@ def _resumed(request: Request, checkpoint: Checkpoint) -> Draft:
     for key, value in request.in_config().items():
         if key not in dict(flatten(draft.cfg)):
             draft.inherit(key, value)
-    for layer in (request.in_config(), request.settings):
-        # The same command may be given again. What it asked for then has had its effect.
-        new = {
-            key: value
-            for key, value in layer.items()
-            if plain(typed(draft.cfg, key, value)) != checkpoint.asked.get(key, plain(draft[key]))
-            and key not in _APPLIED_ONCE
-        }
-        _take(draft, new)
-        draft.own |= layer.keys()
+    draft.given |= checkpoint.given
+    # The same command may be given again. What it asked for then has had its effect.
+    wanted = {**request.in_config(), **request.settings}
+    new = {
+        key
+        for key, value in wanted.items()
+        if key not in _APPLIED_ONCE
+        and (key not in checkpoint.given or checkpoint.given[key] != plain(draft.typed(key, value)))
+    }
+    _take(draft, {key: wanted[key] for key in wanted if key in new or key.startswith(OF_ONE_RUN)})
     draft.own |= {*checkpoint.config.EXPLICIT_KEYS}
     return draft
 
@@ -94,6 +93,13 @@ def _forget_the_data(draft: Draft, checkpoint: Checkpoint) -> None:
         recipe = load_config("fsaf_plus_R_18_small" if small else "fsaf_plus_R_50_FPN_1x")
         sizes = ("INPUT.M", "INPUT.WINDOW", "INPUT.SMALL", "TEST.AUG.M", "TEST.DETECTIONS")
         asked = {key: value for key, value in flatten(recipe) if key.startswith(sizes)}
+    # The length starts afresh, so the milestones and the warm-up must be those that follow it.
+    for key in ("STEPS", "WARMUP_ITERS"):
+        asked.pop(f"SOLVER.{key}", None)
+        if tuned := asked.get(f"SOLVER.REFERENCE.{key}"):
+            asked[f"SOLVER.{key}"] = tuned
+    if not asked.get("SOLVER.REFERENCE.STEPS", True):  # Its recipe had none: its own run's serve.
+        asked = {key: x for key, x in asked.items() if not key.endswith(("STEPS", "MAX_ITER"))}
     follows_the_data = bool(draft["INPUT.WINDOW"])
     asked |= {
         "SOLVER.EPOCHS": -1 if follows_the_data else DEFAULT_EPOCHS,

@@ -9,6 +9,7 @@ from ..console import logger
 from .resuming import set_schedule_position
 
 SECONDS_TO_REPORT = 8.0  # to save, draw the report and exit, with room to spare
+SECONDS_THAT_REPAY_COMPILING = 30 * 60
 SAFETY = 1.5  # on the estimate of the last validation's time
 
 
@@ -26,6 +27,9 @@ class Deadline(HookBase):
 
     def before_train(self) -> None:
         self._planned, self._position = self.trainer.max_iter, float(self.trainer.start_iter)
+
+    def allows_compiling(self) -> bool:
+        return comm.all_gather(self._end - time.time() > SECONDS_THAT_REPAY_COMPILING)[0]
 
     def allows_validation(self) -> bool:
         """One on the way is dropped if it would take much of the time that is left."""

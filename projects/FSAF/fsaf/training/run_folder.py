@@ -19,6 +19,7 @@ from ..outputs import LEDGER, Outputs, owning, written_in
 from ..report import BEST_ANALYSIS_FILE, LEVELS_FILE, REPORT_FILE
 
 CONFIG, LOG, METRICS, RESULTS = "config.yaml", "log.txt", "metrics.json", "results.json"
+DETECTIONS = "coco_instances_results.json"
 PLOTS = ("losses", "ap", "level_shares", "level_changes", "level_by_size")
 USUAL_CHECKPOINTS_KEPT = 3
 
@@ -52,7 +53,7 @@ def threshold_chosen_on(cfg: CfgNode, entry: str) -> float | None:
 def evaluation_files(cfg: CfgNode) -> list[Path]:
     """What our evaluator writes, within the output folder."""
     folders = (x.relative_to(cfg.OUTPUT_DIR) for x in evaluation_folders(cfg).values())
-    names = ("coco_instances_results.json", ANALYSIS_FILE, BEST_ANALYSIS_FILE)
+    names = (DETECTIONS, ANALYSIS_FILE, BEST_ANALYSIS_FILE)
     return [folder / name for folder in folders for name in names]
 
 
@@ -66,14 +67,14 @@ def run_files(cfg: CfgNode, holds_out: bool) -> list[Path]:
 
 
 @contextmanager
-def taking_over(folder: Path, names: list[Path], start: int, given: str) -> Iterator[Outputs]:
+def taking_over(folder: Path, names: list[Path], start: int, dumps: list[str]) -> Iterator[Outputs]:
     """Claim and lock the folder, and clear what a killed run left behind after `start` steps.
 
     Args:
-        given: the user's config, which Detectron2's `default_setup` may just have written there.
+        dumps: this run's config, which Detectron2's `default_setup` may just have written there.
     """
     present = [folder / name for name in names if (folder / name).is_file()]
-    adopted = [file for file in present if _may_be_replaced(file, folder, start > 0, given)]
+    adopted = [file for file in present if _may_be_replaced(file, folder, start > 0, dumps)]
     guarded = [name for name in names if folder / name not in adopted]
     if start:  # It has said that it resumes, and replaces nothing but its own earlier state.
         Outputs(folder, "train").claim(guarded)
@@ -87,16 +88,16 @@ def taking_over(folder: Path, names: list[Path], start: int, given: str) -> Iter
             yield outputs
 
 
-def _may_be_replaced(file: Path, folder: Path, resuming: bool, given: str) -> bool:
+def _may_be_replaced(file: Path, folder: Path, resuming: bool, dumps: list[str]) -> bool:
     """Whether a file that the ledger does not vouch for is the run's all the same."""
     if file.name == METRICS and not file.stat().st_size:  # A user's own writer has opened it.
         return True
+    if file.name == CONFIG and file.read_bytes() in [text.encode() for text in dumps if text]:
+        return True
     if not resuming:
-        return file.name == CONFIG and file.read_bytes() == given.encode()
+        return False
     if not (folder / LEDGER).exists():  # Format 1 had none, and `cp run/*` leaves it behind.
         return True
-    if file.name == CONFIG:
-        return file.read_bytes() == given.encode()
     # People edit the pointer to go back, and a damaged checkpoint of ours is of no use to anyone.
     damaged = file.suffix == ".pth" and file in written_in(folder) and not is_whole(file)
     return file.name == LAST or damaged

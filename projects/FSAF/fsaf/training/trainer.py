@@ -116,7 +116,8 @@ class Trainer(DefaultTrainer):
         self.validation.trainer = proxy  # even if a subclass's hooks leave it out
         self.checkpointer = Checkpointer(model, cfg, trainer=proxy)
         self.checkpointer.saving = lambda: proxy._saving()
-        self._facts = {"asked": self.plan.resolved.asked, "history": self.plan.history.to_plain()}
+        resolved, history = self.plan.resolved, self.plan.history.to_plain()
+        self._facts = {"asked": resolved.asked, "given": resolved.given, "history": history}
         self._outputs: Outputs | None = None  # in the main process, during `train`
         self._may_continue, self._saved_steps, self._is_final = False, 0, False
         self._losses = LossRecorder()
@@ -202,10 +203,13 @@ class Trainer(DefaultTrainer):
         with ExitStack() as stack:
             if comm.is_main_process():
                 names = [*run_folder.run_files(cfg, bool(held_out)), *logs]
-                if type(self).build_evaluator.__func__ is Trainer.build_evaluator.__func__:  # type: ignore[attr-defined]
-                    names += run_folder.evaluation_files(cfg)
-                taking_over = run_folder.taking_over(folder, names, self.start_iter, self._given)
+                # A program's own COCOEvaluator may write the detections too, as it always does.
+                shared = run_folder.DETECTIONS if self._given else ""
+                names += [x for x in run_folder.evaluation_files(cfg) if x.name != shared]
+                dumps = [cfg.dump(), self._given]
+                taking_over = run_folder.taking_over(folder, names, self.start_iter, dumps)
                 self._outputs = outputs = stack.enter_context(taking_over)
+                outputs.shared_name = shared
                 write_text(folder / run_folder.CONFIG, cfg.dump())
                 if held_out:
                     write_hold_out(held_out, folder / HOLDOUT)
@@ -236,6 +240,8 @@ class Trainer(DefaultTrainer):
         images = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH / processes
         pixels, keys = images * usual_pixels(cfg.INPUT, training=True), cfg.MODEL.FSAF
         device, dtype = step.gradients.device, str(step.gradients.dtype).removeprefix("torch.")
+        if self.deadline and not self.deadline.allows_compiling():
+            pixels = 0
         if getattr(self.model, "steps_on_tensors", False):
             step.fast_path.route = wanted_route(device, keys.COMPILE, keys.CUDA_GRAPHS, pixels)
         compiled = ", after some minutes of compiling" * step.fast_path.route.compiled
@@ -347,7 +353,7 @@ class Trainer(DefaultTrainer):
 
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> Any:
-        with recording_for(Path(cfg.OUTPUT_DIR), "train"):
+        with recording_for(Path(cfg.OUTPUT_DIR), "train", run_folder.DETECTIONS):
             return super().test(cfg, as_detector(cfg, model), evaluators)
 
     @classmethod

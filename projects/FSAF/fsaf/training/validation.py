@@ -216,7 +216,7 @@ class Validation(HookBase):
 
 def _yardstick(cfg: CfgNode) -> str:
     """A digest of what an AP depends on besides the weights: the labels and the test settings."""
-    of_test = ("TEST.AUG", "TEST.DETECTIONS")
+    of_test = ("TEST.AUG", "TEST.DETECTIONS", "INPUT.TILE", "INPUT.WINDOW", "INPUT.ENLARGE")
     facts: list[Any] = [
         x for x in flatten(cfg) if x[0].startswith(of_test) or x[0].endswith("_TEST")
     ]
