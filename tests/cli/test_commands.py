@@ -61,6 +61,7 @@ def test_eval_with_multi_scale_testing(run, scenes, tmp_path):
     assert other != same
 
 
+@pytest.mark.slow
 def test_train_net_on_built_in_coco_and_results_for_its_server(scenes, tmp_path):
     categories = [{"id": c["id"], "name": c["name"]} for c in COCO_CATEGORIES if c["isthing"]]
     coco = tmp_path / "datasets/coco"

@@ -110,6 +110,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_signal_and_a_death_and_end_as_two_machines(scenes, tmp_path):
     unbroken, folder, port = tmp_path / "unbroken", tmp_path / "run", free_port()
     with (
@@ -147,6 +148,7 @@ def test_two_processes_survive_a_signal_and_a_death_and_end_as_two_machines(scen
     assert len(alone) == 600
 
 
+@pytest.mark.slow
 def test_two_processes_stop_early_on_one_validation_image(own_scenes, tmp_path):
     def keep_one(content):
         content["images"] = content["images"][:1]

@@ -65,6 +65,7 @@ def assert_as_unbroken(folder, unbroken):
     assert (folder / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_twenty_kills_in_a_row_lose_nothing(scenes, tmp_path, unbroken):
     folder, chance, during_saves = tmp_path / "run", random.Random(0), 0
     for kill in range(20):
@@ -87,6 +88,7 @@ def test_twenty_kills_in_a_row_lose_nothing(scenes, tmp_path, unbroken):
     assert not any(folder.glob(".*.partial"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_sigterm_save_and_exit(scenes, tmp_path, unbroken):
     folder, chance = tmp_path / "run", random.Random(1)
     for turn, number in enumerate([signal.SIGINT, signal.SIGTERM] * 2):
@@ -110,6 +112,7 @@ def test_ctrl_c_and_sigterm_save_and_exit(scenes, tmp_path, unbroken):
     assert_as_unbroken(folder, unbroken)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(scenes, tmp_path, unbroken):
     folder = tmp_path / "run"
     with job(scenes, folder, SETTINGS) as running:
