@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS_PER_PART = 570
 Command = list[Any]  # Python's arguments
 
-# Rows of speed.py. Those with a target come first, and each that compiles has a part to itself.
+# Parts of speed.py's table: the rows, and the contenders to leave out. A part can compile once.
 STEP, STEP_16, TRAINER = "of 7 boxes", "16 images", "train_net"
 PREDICTION = "one image"
 WITH_TARGET = "|".join([STEP, STEP_16, TRAINER, PREDICTION])
@@ -31,7 +31,8 @@ SPEED_PARTS = {
     "compiled-step": (f"{STEP}|{TRAINER}", "float32|anchor-free|AMP"),
     "compiled-16": (STEP_16, "AMP"),
     "compiled-prediction": (PREDICTION, "float32|DefaultPredictor|AMP"),
-    "speed-files": ("per JPEG$|one image|60 boxes", "compiled"),
+    "speed-variants": (f"{STEP}|{PREDICTION}|60 boxes", "compiled"),
+    "speed-files": ("per JPEG$", "compiled"),
     "speed-extremes": (r"Step, \d+×|, at ", "compiled"),
 }
 
