@@ -76,9 +76,15 @@ def simulate(ranks: Sequence[Sequence[Hashable]], records_before: Callable[[int]
 
 def main() -> None:
     ranks = [shapes_of_one_rank(STEPS, seed) for seed in range(RANKS)]
-    print("| Recording | Steps that wait for one | Steps with a rank that has no graph | Graphs |")
+    columns = (
+        "Steps that wait for one | Steps with a rank that has no graph | Most graphs on a rank"
+    )
+    print(f"| Recording | {columns} |")
     print("|---|---|---|---|")
-    policies = {"In rounds": is_recording_round, "Each rank when it is ready": lambda step: True}
+    policies = {
+        "In rounds": is_recording_round,
+        "Each rank as soon as it has seen a size twice": lambda step: True,
+    }
     for name, policy in policies.items():
         print(f"| {name} | {' | '.join(f'{x:,}' for x in simulate(ranks, policy))} |")
 

@@ -1,12 +1,14 @@
 """The step is one computation that never asks the device for a value, and compiles to itself."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map
 
 from fsaf.modeling.anchor_matching import compare_anchors
-from fsaf.runtime import Route
+from fsaf.runtime import Route, trial
 from fsaf.runtime.compilation import should_compile
 from fsaf.training.step import Step
 from graphs import DEVICES
@@ -101,6 +103,22 @@ def test_compiled_prediction_equals_eager(device):
         batch = random_batch(seed, sizes=sizes)[:1]
         assert_same_detections(compiled(batch)[0]["instances"], plain(batch)[0]["instances"], 1e-2)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+
+
+@pytest.mark.slow
+def test_neither_one_box_nor_inference_mode_makes_the_compiler_start_over(monkeypatch):
+    monkeypatch.setattr(trial, "try_in_child", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    model = lively(tiny_model({"MODEL.FSAF.COMPILE": "always"}))
+    step = Step(model, [], torch.optim.SGD(model.parameters(), lr=0), route=Route(compiled=True))
+    before, sizes = torch._dynamo.utils.counters["stats"]["unique_graphs"], ((280, 300),) * 2
+    for count in (5, 1):
+        step(random_batch(0, (count, 0), sizes))
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            model.eval()(random_batch(0, sizes=sizes))
+    assert (step.fast_path.dropped, model.fast_prediction.path.dropped) == ({}, {})
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 2
 
 
 def test_only_a_long_run_on_a_gpu_compiles_by_itself(monkeypatch):

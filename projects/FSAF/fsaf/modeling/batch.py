@@ -59,11 +59,11 @@ def check_objects(inputs: Inputs, num_classes: int) -> None:
             )
 
 
-def pad_objects(inputs: Inputs, num_classes: int, device: torch.device) -> Objects:
+def pad_objects(inputs: Inputs, num_classes: int, device: torch.device, least: int = 1) -> Objects:
     check_objects(inputs, num_classes)
     boxes = [entry["instances"].gt_boxes.tensor.cpu() for entry in inputs]
     classes = [entry["instances"].gt_classes.cpu() for entry in inputs]
-    count = max(1, *map(len, boxes))
+    count = max(least, *map(len, boxes))
     if device.type == "cuda":
         count = padded_count(count)
     return Objects(*(_send(tensor, device) for tensor in Objects.pad(boxes, classes, count)))

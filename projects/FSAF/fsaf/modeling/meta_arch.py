@@ -67,6 +67,7 @@ class FSAF(RetinaNet):
         self.clip_before_nms = clip_before_nms
         self.precision = precision
         self.unlimited_above = 1.0
+        self._least_objects = 2 if compile_prediction else 1  # 1 would be compiled separately.
         self.weights_guard = WeightsGuard(self)
         self.fast_prediction = FastPrediction(compile_prediction, cuda_graphs)
         speed_up_layers(self, precision)
@@ -114,7 +115,9 @@ class FSAF(RetinaNet):
         """The arguments of `compute_losses`."""
         self.weights_guard.release_if_learning()
         images = pad_images(batched_inputs, self.backbone.size_divisibility, self.device)
-        return images, pad_objects(batched_inputs, self.num_classes, self.device)
+        return images, pad_objects(
+            batched_inputs, self.num_classes, self.device, self._least_objects
+        )
 
     def compute_losses(self, images: Images, objects: Objects) -> dict[str, Tensor]:
         """The paper's total, L = L_ab + λ (L_af_cls + L_af_reg), term by term."""
