@@ -15,9 +15,21 @@ from helpers import as_list
 # ONNX Runtime and OpenVINO would report to their makers, and tests reach no other machine.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
+# Tests run in two processes, whose networks are too small to gain from more threads.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("first_failure", settings.get_profile("seeded"), phases=[Phase.generate])
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs in two processes, unless `-n` is given or pytest-xdist is missing."""
+    whole = config.args_source is pytest.Config.ArgsSource.TESTPATHS
+    if whole and config.getoption("numprocesses", 0) is None and not hasattr(config, "workerinput"):
+        config.option.numprocesses, config.option.dist = 2, "worksteal"
+    return (yield)
 
 
 def pytest_runtest_setup(item):

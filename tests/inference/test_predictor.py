@@ -18,7 +18,7 @@ import fsaf
 from fsaf import UserError
 from fsaf.checkpoint.stored import write_checkpoint
 from fsaf.cli import main
-from fsaf.config import editable_copy
+from fsaf.config import variant
 from fsaf.data.augmentation import Resize
 from helpers import assert_same_detections, lively, tiny_config, tiny_model
 
@@ -84,8 +84,7 @@ def test_detections_do_not_depend_on_the_rest_of_the_batch(checkpoint):
 @pytest.mark.parametrize("order", ["RGB", "BGR"])
 def test_a_path_an_array_and_the_test_loader_agree(checkpoint, scenes, order):
     predictor = fsaf.Predictor(checkpoint({"INPUT.FORMAT": order, "INPUT.MIN_SIZE_TEST": 96}), 0.05)
-    cfg = editable_copy(predictor.cfg)
-    cfg.MODEL.FSAF.CLASS_NAMES = []
+    cfg = variant(predictor.cfg, {"MODEL.FSAF.CLASS_NAMES": []})
     batch = next(iter(fsaf.Trainer.build_test_loader(cfg, str(scenes / "val.json"))))
     assert len(batch) == 4
     for entry, output in zip(batch, predictor.model(batch), strict=True):
