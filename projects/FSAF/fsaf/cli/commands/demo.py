@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
     train(scenes, config="fsaf_demo", output=folder, settings=settings)
     predict(folder, sorted((scenes / "val").iterdir())[:DEMO_DRAWN], folder)
     logger.info(
-        "\nFor your own images, labelled in COCO, VOC, YOLO or labelme format:\n"
+        "\nFor your own images, labelled in COCO, VOC, YOLO or another usual format:\n"
         "    fsaf train FOLDER --output runs/mine\n"
         "    fsaf predict runs/mine IMAGE\n"
         "In a checkout, put ./run in front of each."
