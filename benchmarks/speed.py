@@ -190,7 +190,7 @@ def main() -> None:
         torch.save(read_file(weights), backbone := f"{folder}/backbone.pth")
         base = Workload(args.device, height, width, backbone, folder, args.seconds)
         if args.rehearse:
-            base = replace(base, height=96, width=128, seconds=0, rehearsal=True)
+            base = replace(base, height=160, width=192, seconds=0, rehearsal=True)
         for line in table(base, args, failures):
             print(line, flush=True)
             lines.append(line)
