@@ -172,4 +172,4 @@ def test_a_machine_whose_partner_dies_exits_with_an_error(scenes, tmp_path):
         second.wait_until(lambda: saved_steps(folder) >= 4)
         first.signal_all(signal.SIGKILL)
         assert second.wait(30) == 1
-        assert re.match("error: The processes lost contact.*\n.*by peer", second.output())
+        assert re.search("error: The processes lost contact.*\n.*by peer", second.output())
