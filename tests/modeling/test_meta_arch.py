@@ -168,7 +168,7 @@ def test_every_model_key_is_tried():
     keys = {
         f"MODEL.{section}.{key}" for section in ("FSAF", "RETINANET") for key in sections[section]
     }
-    tried_elsewhere = {"MODEL.FSAF.COMPILE", "MODEL.FSAF.CLASS_NAMES"}
+    tried_elsewhere = {"MODEL.FSAF.COMPILE", "MODEL.FSAF.CUDA_GRAPHS", "MODEL.FSAF.CLASS_NAMES"}
     assert keys - {*OTHER_VALUES, *FOR_EACH_BRANCH} == tried_elsewhere
     assert behaviour({}) == behaviour({})
 
@@ -193,7 +193,7 @@ def test_each_shared_key_reaches_both_branches(key, branch):
         {"MODEL.FSAF.IGNORE_SCALE": 1.5},
         {"MODEL.FSAF.OFFSET_NORMALIZER": -4.0},
         {"MODEL.FSAF.LOSS_WEIGHT": math.nan},
-        {"MODEL.FSAF.PRECISION": "float16"},
+        {"MODEL.FSAF.PRECISION": "float8"},
         {"MODEL.FSAF.COMPILE": "yes"},
         {"MODEL.RETINANET.BBOX_REG_LOSS_TYPE": "ciou"},
         {"MODEL.RETINANET.NUM_CONVS": 0},

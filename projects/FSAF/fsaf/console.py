@@ -110,9 +110,11 @@ class Progress:
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update()
         now = time.monotonic()
-        if self._bar.disable and now - self._last_line > SECONDS_BETWEEN_LINES:
+        if self._done == self._first + 1:
+            self._started = now  # The first step may compile, which says nothing of the pace.
+        elif self._bar.disable and now - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = now
-            pace = (now - self._started) / (self._done - self._first)
+            pace = (now - self._started) / (self._done - self._first - 1)
             left = tqdm.format_interval(pace * (self._total - self._done))
             state = f"{self._done}/{self._total}, {1 / pace:.3g} {self._unit}/s, {left} left"
             if self._done > self._total:  # A live source has no end.
