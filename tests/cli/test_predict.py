@@ -205,4 +205,4 @@ def test_images_of_100_megapixels_are_drawn_one_at_a_time(run):
         before = size("VmRSS")
         fsaf.api.predict.predict(sys.argv[1], ["."], "out", threshold=0.01)
         print((size("VmHWM") - before) // 1024)"""
-    assert int(subprocess.check_output([sys.executable, "-c", program, run])) < 1000
+    assert int(subprocess.check_output([sys.executable, "-c", program, run]).split()[-1]) < 1000

@@ -34,7 +34,7 @@ def stills(seeds):
     return {f"{seed}.png": landscape(seed) for seed in seeds}
 
 
-def split_of(pictures, empty=()):
+def split_of(images, empty=()):
     return Split(
         [
             LabelledImage(
@@ -44,7 +44,7 @@ def split_of(pictures, empty=()):
                 digest=np.random.default_rng(int(pixels.sum())).bytes(16).hex(),
                 fingerprint=fingerprint(pixels),
             )
-            for name, pixels in pictures.items()
+            for name, pixels in images.items()
         ],
         {"cat": 1},
     )
@@ -54,8 +54,8 @@ def names(split):
     return {image.file.removeprefix("/data/") for image in split.images}
 
 
-def on_disk(folder, pictures):
-    for name, pixels in pictures.items():
+def on_disk(folder, images):
+    for name, pixels in images.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         cv2.imwrite(str(folder / name), pixels)
         (folder / name).with_suffix(".txt").write_text(f"0 .5 .5 {pixels[0, 0, 0] / 300 + 0.1} .5")
@@ -64,12 +64,12 @@ def on_disk(folder, pictures):
 
 
 def test_augmented_copies_stay_together():
-    pictures = {
+    images = {
         f"p{n}_png.rf.{n + 50 * turns:032x}.jpg": np.rot90(landscape(n), turns) // (turns + 1)
         for n in range(20)
         for turns in range(3)
     }
-    held = names(hold_out(split_of(pictures), History()).val)
+    held = names(hold_out(split_of(images), History()).val)
     assert (len(held), len({name.split("_")[0] for name in held})) == (9, 3)
 
 
@@ -92,17 +92,17 @@ def test_one_long_shot_gives_its_end_and_counts_the_twins_at_the_border():
 
 
 def test_shapes_on_a_plain_background_are_different_scenes():
-    pictures = {}
+    images = {}
     for n in range(100):
         x, y = 8 * (n % 10), 6 * (n // 10)
-        pictures[f"{n}.png"] = np.full((90, 120, 3), 240, np.uint8)
-        pictures[f"{n}.png"][y : y + 25, x : x + 25] = (n, 0, 90)
-    parts = hold_out(split_of(pictures), History())
+        images[f"{n}.png"] = np.full((90, 120, 3), 240, np.uint8)
+        images[f"{n}.png"][y : y + 25, x : x + 25] = (n, 0, 90)
+    parts = hold_out(split_of(images), History())
     assert (len(parts.val.images), parts.with_twins) == (15, 0)
 
 
 @pytest.mark.parametrize(
-    "pictures",
+    "images",
     [
         stills([1, 2]),
         shot(0, 2),
@@ -111,8 +111,8 @@ def test_shapes_on_a_plain_background_are_different_scenes():
     ],
     ids=["unlike", "alike", "of one name", "blank"],
 )
-def test_two_labelled_images_are_enough(pictures):
-    parts = hold_out(split_of(pictures), History())
+def test_two_labelled_images_are_enough(images):
+    parts = hold_out(split_of(images), History())
     assert (len(parts.train.images), len(parts.val.images)) == (1, 1)
 
 
@@ -175,9 +175,9 @@ def test_a_run_folder_gives_its_history_after_the_data_moved(tmp_path):
 
 def test_check_names_twins_across_stated_splits(tmp_path):
     first, second = shot(0, 2).values()
-    pictures = {"train/a.png": first, "val/b.png": second, "val/c.png": landscape(1)}
-    pictures |= {f"{x}/d_jpg.rf.{n:032x}.png": landscape(n) for n, x in ((2, "train"), (3, "val"))}
-    said = describe(load_dataset(on_disk(tmp_path, pictures)))
+    images = {"train/a.png": first, "val/b.png": second, "val/c.png": landscape(1)}
+    images |= {f"{x}/d_jpg.rf.{n:032x}.png": landscape(n) for n, x in ((2, "train"), (3, "val"))}
+    said = describe(load_dataset(on_disk(tmp_path, images)))
     assert "val/b.png: is nearly identical to an image of the train split" in said
     assert "3.png: is an augmented copy of an image of the train split" in said
     assert "c.png" not in said

@@ -96,9 +96,9 @@ def test_ctrl_c_and_sigterm_save_and_exit(scenes, tmp_path, unbroken):
         with job(scenes, folder, None if turn else {"SOLVER.CHECKPOINT_PERIOD": 1000}) as running:
             running.wait_until(lambda: "Running on" in running.output())
             if turn < 2:  # in a step
-                running.wait_until(
-                    lambda n=lines: (folder / "metrics.json").read_text().count("\n") > n
-                )
+                metrics = folder / "metrics.json"
+                running.wait_until(metrics.exists)
+                running.wait_until(lambda file=metrics, n=lines: file.read_text().count("\n") > n)
                 time.sleep(chance.uniform(0, 0.05))
             else:  # in a validation
                 running.wait_until(lambda: "Validation after" in running.output())
