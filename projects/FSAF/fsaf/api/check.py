@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from ..config import as_overrides, default_device, load_config
+from ..config import as_overrides, load_config
 from ..console import logger, speaking
 from ..data import load_dataset
 from ..errors import UserError
 from ..outputs import owning
 from ..report import REPORT_FILE, describe, problems_of, write_page
 from .options import Settings, output_folder, with_options
-from .train import DEFAULT_CONFIGS
+from .train import DEFAULT_CONFIG
 
 
 @speaking()
@@ -21,7 +21,7 @@ def check(
     Raises `UserError` if the dataset cannot be trained on as it is.
     """
     settings = with_options(settings, output=output)
-    keys = load_config(DEFAULT_CONFIGS[default_device()], as_overrides(settings)).INPUT
+    keys = load_config(DEFAULT_CONFIG, as_overrides(settings)).INPUT
     folder = output_folder(settings.get("OUTPUT_DIR"), "check")
     with owning(folder, "check", [REPORT_FILE]):
         dataset = load_dataset(data)

@@ -16,8 +16,8 @@ from ..training import Cluster, Trainer
 from ..training.run_folder import CONFIG, refuse_to_overwrite
 from .options import Settings, output_folder, with_options
 
-DEFAULT_CONFIGS = {"cpu": "fsaf_plus_R_18_small", "cuda": "fsaf_plus_R_50_FPN_1x"}
 SIZES = {"fast": "fsaf_plus_fast", "accurate": "fsaf_plus_accurate"}
+DEFAULT_CONFIG = SIZES["accurate"]
 
 
 @speaking()
@@ -42,7 +42,7 @@ def train(
     """Train a detector on a dataset's folder or annotation file, and return the run's folder.
 
     Args:
-        size: "fast" or "accurate". The default is the plus recipe on a ResNet, or that of
+        size: "fast" or "accurate". The default is "accurate", or the recipe of the detector in
             MODEL.WEIGHTS.
         config: in place of a size, a shipped config's name or a yaml file.
         image_size: the longer side of the network's input. By default it suits the objects.
@@ -106,8 +106,7 @@ def _with_recipe(request: Request, begun: Path | None) -> tuple[Request, Checkpo
     start = open_checkpoint(str(weights)) if weights else None
     if start and start.is_ours:
         return request, start
-    device = request.get("MODEL.DEVICE", default_device()).partition(":")[0]
-    name = DEFAULT_CONFIGS.get(device, DEFAULT_CONFIGS["cpu"])
+    name = DEFAULT_CONFIG
     if start and start.is_detector:  # Detectron2's RetinaNet
         name = "fsaf_R_50_FPN_1x"
     return replace(request, config=load_config(name)), start

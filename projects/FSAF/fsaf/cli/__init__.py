@@ -59,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = command("train", "Train a detector on labelled images.")
     train.add_argument("data", metavar="DATA", help=DATA_HELP)
-    train.add_argument("--size", choices=["fast", "accurate"], help="which plus recipe")
+    train.add_argument("--size", choices=["fast", "accurate"], help="default: accurate")
     train.add_argument("--config", metavar="NAME|FILE", help="a recipe in place of a size")
     train.add_argument("--epochs", type=_count, metavar="N", help="default: suits the data")
     train.add_argument("--resume", action="store_true", help="continue the run in --output")
