@@ -17,7 +17,7 @@ dependencies:
   - detectron2=0.6
   - pytorch=2.10
   - pip
-  - pip: [{wheel}]
+  - pip: ["{wheel}[onnx]"]
 """
 
 
