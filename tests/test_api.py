@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import shutil
 import time
 import warnings
@@ -115,8 +116,9 @@ def test_the_callers_generators_warnings_and_logging_are_left_alone(run, scenes,
     assert state() == before
 
 
-def test_minutes_end_a_run_on_time_with_its_learning_rate_decayed(scenes, monkeypatch):
+def test_minutes_end_a_run_on_time_with_its_learning_rate_decayed(scenes, monkeypatch, capsys):
     """By a clock on which each step takes a second."""
+    monkeypatch.setattr("fsaf.console.SECONDS_BETWEEN_LINES", -1)
     clock, real = [time.time()], fsaf.Trainer.run_step
     monkeypatch.setattr(time, "time", lambda: clock[0])
     monkeypatch.setattr(
@@ -126,6 +128,7 @@ def test_minutes_end_a_run_on_time_with_its_learning_rate_decayed(scenes, monkey
     began = clock[0]
     run = fsaf.train(scenes, config=PLUS, minutes=1, batch=1, image_size=64, settings=settings)
     assert 35 < clock[0] - began < 60
+    assert re.search(r"Training 10/[345]\d,", capsys.readouterr().out)  # not of the planned 2,000
     rates = [row["lr"] for row in logged(run) if "lr" in row]
     assert (rates[0], rates[-1] < 0.01 * rates[0]) == (pytest.approx(0.002), True)
 

@@ -105,6 +105,9 @@ class Progress:
             desc=label, total=total, initial=done, unit=unit, leave=False, disable=None
         )
 
+    def set_total(self, total: int) -> None:
+        self._total = self._bar.total = total
+
     def advance(self, note: str = "") -> None:
         self._done += 1
         self._bar.set_postfix_str(note, refresh=False)

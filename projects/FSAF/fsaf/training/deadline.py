@@ -27,6 +27,7 @@ class Deadline(HookBase):
 
     def before_train(self) -> None:
         self._planned, self._position = self.trainer.max_iter, float(self.trainer.start_iter)
+        self.expected_steps = self._planned  # how many the run will have taken at its end
 
     def allows_compiling(self) -> bool:
         return comm.all_gather(self._end - time.time() > SECONDS_THAT_REPAY_COMPILING)[0]
@@ -52,6 +53,7 @@ class Deadline(HookBase):
             logger.info(f"The time is up, so the run ends after step {trainer.iter + 1}.")
             trainer.stop_after(trainer.iter + 1)
             self._position = self._planned - 1
+        self.expected_steps = min(trainer.max_iter, trainer.iter + max(1, int(steps_left)))
         set_schedule_position(trainer, min(self._position, self._planned - 1))
         self._position += max(1, (self._planned - self._position) / max(steps_left, 1))
 

@@ -118,6 +118,8 @@ class ProgressBar(HookBase):
     def after_step(self) -> None:
         assert self._progress
         losses = self.trainer.storage.histories().get("total_loss")
+        if self.trainer.deadline:
+            self._progress.set_total(self.trainer.deadline.expected_steps)
         self._progress.advance(f"loss {losses.median(WRITE_PERIOD):.3f}" if losses else "")
 
     def after_train(self) -> None:
