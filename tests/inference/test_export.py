@@ -235,9 +235,10 @@ def test_int8_calibrates_on_training_images_and_scores_the_held_out_ones(scenes,
 
 
 @pytest.mark.slow
-def test_a_transformer_exports_in_both_precisions(tmp_path):
+def test_a_transformer_with_box_voting_exports_in_both_precisions(tmp_path):
     vit = {"MODEL.BACKBONE.NAME": "build_timm_backbone", "MODEL.TIMM.NAME": "test_vit"}
-    settings = SETTINGS | vit | {"MODEL.FSAF.ANCHOR_BASED": False}
+    voting = {"MODEL.FSAF.BOX_BINS": 8, "MODEL.FSAF.BOX_VOTING": True}
+    settings = SETTINGS | vit | voting | {"MODEL.FSAF.ANCHOR_BASED": False}
     write_checkpoint(tmp_path / "m.pth", lively(tiny_model(settings)), tiny_config(settings))
     file, images = fsaf.export(tmp_path / "m.pth", tmp_path / "m.onnx"), noise(1, 100, 220)
     assert_same_in_openvino(file, images)

@@ -272,9 +272,8 @@ def test_boxes_between_cell_centres_train_on_the_finest_level(box, selection):
 )
 def test_detections_equal_the_reference(centerness, seed, per_level, limit):
     case = Case([[]], (64, 96), 3, seed, centerness=centerness).run()
-    boxes, scores, classes, *_ = (
-        x[0] for x in merge(case.head.candidates(case.predictions, per_level))
-    )
+    found = merge(case.head.candidates(case.predictions, per_level))
+    boxes, scores, classes = (x[0] for x in found[:3])
     count = int((scores > 0.3).sum())
     kept = suppress(boxes[:count], scores[:count], classes[:count], 0.3, limit)
     expected = nms(case.reference.candidates(*case.plain(0), 0.3, per_level), 0.3, limit)

@@ -39,6 +39,7 @@ def add_keys(cfg: CfgNode) -> None:
     fsaf.BOX_LOSS = "iou"
     fsaf.BOX_LOSS_WEIGHT = 1.0
     fsaf.BOX_BINS = 0
+    fsaf.BOX_VOTING = False
     fsaf.BOX_BIAS = 0.1
     fsaf.CENTERNESS = False
     fsaf.BOTTOM_UP_PATH = False

@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from ..errors import UserError
 from ..modeling import FSAF
 from ..modeling.batch import Images
-from ..modeling.decoding import clipped, merge, rows_at, suppress
-from ..modeling.structures import Candidates
+from ..modeling.decoding import clipped, merge, suppress
+from ..modeling.voting import voted_boxes
 from .onnx_model import open_session
 
 OPSET, IR_VERSION = 18, 8  # That opset needs no later format, and older runtimes refuse one.
@@ -118,9 +118,9 @@ class _WholeDetector(nn.Module):
         )
         # A small image may have fewer candidates than that.
         scores, best = pad(scores, (0, limit)).topk(limit)
-        best = best * (scores > 0)
-        classes = found.classes.gather(1, best)
-        kept = Candidates(rows_at(found.boxes, best), scores, classes, classes, classes)
+        kept = found.take(best * (scores > 0))._replace(scores=scores)
+        if found.spreads is not None:
+            kept = kept._replace(boxes=voted_boxes(kept, found))
         boxes, scores, classes, *_ = merge([clipped(kept, sizes)])
         return boxes * (scores[..., None] > 0), scores, classes * (scores > 0)
 

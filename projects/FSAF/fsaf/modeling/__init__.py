@@ -1,6 +1,6 @@
 """The method. Read `meta_arch`, then `head`; `structures` names the tensors and dimensions.
 
-The head's steps are plain tensor functions: `regions`, `selection`, `targets` and `losses`.
+The head's steps are tensor functions: `regions`, `selection`, `targets`, `losses` and `voting`.
 """
 
 from .backbones import build_tiny_resnet_fpn_backbone

@@ -10,9 +10,9 @@ from fvcore.nn import smooth_l1_loss
 from torch import Tensor, nn
 
 from .anchor_matching import match_anchors
-from .decoding import best_pairs, level_numbers, rows_at
+from .decoding import best_pairs, level_numbers
 from .losses import FocalLoss, giou_loss, logits_of
-from .structures import Candidates, Objects
+from .structures import Candidates, Objects, rows_at
 
 BOX_LOSS_TYPES = ("smooth_l1", "giou")
 

@@ -1,6 +1,7 @@
 """From dense predictions to detections: the best of each level, then one NMS over them all."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchvision.ops import batched_nms
 
-from .structures import Candidates, level_number
+from .structures import PAIRS_PER_GROUP, Candidates, level_number, rows_at
+from .voting import LEAST_SCORE_RATIO, voted_boxes
 
 MOST_PER_LEVEL = 2**17  # Candidates grow no further for a crowd, since NMS is quadratic.
 
@@ -30,11 +32,6 @@ def _at_most(size: Any, limit: int) -> Any:
     return size.clamp(max=limit) if isinstance(size, Tensor) else min(limit, size)
 
 
-def rows_at(values: Tensor, positions: Tensor) -> Tensor:
-    """(N, X, D) values at (N, C) positions."""
-    return values.gather(1, positions[..., None].expand(-1, -1, values.shape[-1]))
-
-
 def level_numbers(like: Tensor, stride: int) -> Tensor:
     """A tensor full of the level's number."""
     return torch.full_like(like, level_number(stride))
@@ -49,9 +46,9 @@ def clipped(candidates: Candidates, sizes: Tensor) -> Candidates:
 
 def merge(parts: Sequence[Candidates]) -> Candidates:
     """All the candidates, best first."""
-    boxes, scores, *labels = (torch.cat(field, dim=1) for field in zip(*parts, strict=True))
-    scores, order = scores.sort(dim=1, descending=True, stable=True)
-    return Candidates(rows_at(boxes, order), scores, *(x.gather(1, order) for x in labels))
+    fields = (field for field in zip(*parts, strict=True) if field[0] is not None)
+    joined = Candidates(*(torch.cat(field, dim=1) for field in fields))
+    return joined.take(joined.scores.sort(dim=1, descending=True, stable=True).indices)
 
 
 def may_hide_more(candidates: Candidates, per_level: int, score: float) -> bool:
@@ -75,27 +72,41 @@ def detections(
     This is the one step whose sizes depend on the values, so it waits for the device.
     """
     results = []
-    for size, boxes, scores, classes, levels, anchor_free in zip(
-        image_sizes, *candidates, strict=True
-    ):
-        count: Any = (scores > score_threshold).sum()
-        count = count if torch.jit.is_tracing() else int(count)
-        if scores[0].isnan():  # NaN sorts first
+    for image, size in enumerate(image_sizes):
+        own = candidates.map(itemgetter(image))
+        count = _count_above(own, score_threshold)
+        if own.scores[0].isnan():  # NaN sorts first
             raise FloatingPointError("The model's scores are NaN: its training has diverged.")
-        kept = suppress(
-            boxes[:count], scores[:count], classes[:count], nms_threshold, limit, unlimited_above
-        )
+        rivals = own.boxes[:count], own.scores[:count], own.classes[:count]
+        kept = own.map(itemgetter(suppress(*rivals, nms_threshold, limit, unlimited_above)))
         results.append(
             Instances(
                 size,
-                pred_boxes=Boxes(boxes[kept]),
-                scores=scores[kept],
-                pred_classes=classes[kept],
-                pred_levels=levels[kept],
-                pred_anchor_free=anchor_free[kept],
+                pred_boxes=Boxes(kept.boxes if own.spreads is None else _after_vote(kept, own)),
+                scores=kept.scores,
+                pred_classes=kept.classes,
+                pred_levels=kept.levels,
+                pred_anchor_free=kept.anchor_free,
             )
         )
     return results
+
+
+def _count_above(own: Candidates, score: float | Tensor) -> Any:
+    count = (own.scores > score).sum()
+    return count if torch.jit.is_tracing() else int(count)
+
+
+def _after_vote(kept: Candidates, own: Candidates) -> Tensor:
+    """For one image. A crowd's boxes take turns, which bounds the memory."""
+    if torch.jit.is_tracing():  # which would freeze the loop
+        return voted_boxes(kept, own)
+    parts, size = [kept.boxes[:0]], max(1, PAIRS_PER_GROUP // 8 // len(own.scores))
+    for start in range(0, len(kept.scores), size):
+        part = kept.map(itemgetter(slice(start, start + size)))
+        voters = slice(_count_above(own, LEAST_SCORE_RATIO * part.scores[-1]))
+        parts.append(voted_boxes(part, own.map(itemgetter(voters))))
+    return torch.cat(parts)
 
 
 def suppress(

@@ -9,12 +9,21 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ..errors import UserError
-from .decoding import best_pairs, detections, level_numbers, merge, rows_at
+from .decoding import best_pairs, detections, level_numbers, merge
 from .losses import BOX_LOSSES, FocalLoss, QualityFocalLoss, box_iou, logits_of
 from .offsets import BinnedOffsets, DirectOffsets
 from .selection import SELECTION_REGISTRY, Selection, select_levels
-from .structures import Candidates, CellPredictions, Cells, CellTargets, Objects, flatten_level
+from .structures import (
+    Candidates,
+    CellPredictions,
+    Cells,
+    CellTargets,
+    Objects,
+    flatten_level,
+    rows_at,
+)
 from .targets import build_targets, centerness_targets
+from .voting import certainty
 
 CLS_LOSSES = ("focal", "quality_focal")
 
@@ -39,6 +48,7 @@ class FSAFHead(nn.Module):
         cls_loss: "focal", or "quality_focal" with β = `focal_gamma`. Selection uses focal loss.
         box_loss: "iou" or "giou", times `box_loss_weight` in training and in selection.
         box_bins: 0, or predict each offset as a distribution over this many whole numbers.
+        box_voting: with `box_bins`, lower the scores of vague boxes and let cells vote on sides.
         centerness: add FCOS's third output, its loss and its part in the score.
         prior_prob, box_bias: the initial score and the initial offsets.
         cell_center: cell j's centre is at (j + cell_center) × stride.
@@ -66,6 +76,7 @@ class FSAFHead(nn.Module):
         box_loss: str = "iou",
         box_loss_weight: float = 1.0,
         box_bins: int = 0,
+        box_voting: bool = False,
         centerness: bool = False,
         prior_prob: float = 0.01,
         box_bias: float = 0.1,
@@ -76,6 +87,8 @@ class FSAFHead(nn.Module):
             raise UserError(f"Strides must run from fine to coarse, unlike {strides}.")
         if cls_loss not in CLS_LOSSES:
             raise UserError(f"cls_loss must be one of {CLS_LOSSES}, not {cls_loss!r}.")
+        if box_voting and not box_bins:
+            raise UserError("box_voting needs box_bins, whose distributions weigh the votes.")
         self.num_classes = num_classes
         self.strides = tuple(strides)
         self.cell_center = cell_center
@@ -89,6 +102,7 @@ class FSAFHead(nn.Module):
         self.unweighted_box_loss = BOX_LOSSES[box_loss]
         self.box_loss_weight = box_loss_weight
         self.offsets = BinnedOffsets(box_bins) if box_bins else DirectOffsets()
+        self.box_voting = box_voting
 
         prior = torch.full((num_classes,), -math.log(1 / prior_prob - 1))
         self.cls_logits = _output_conv(in_channels, prior)
@@ -169,14 +183,19 @@ class FSAFHead(nn.Module):
         scores = predictions.logits.sigmoid()
         if predictions.centerness is not None:
             scores = (scores * predictions.centerness.sigmoid()[..., None]).sqrt()
-        counts = predictions.cells.level_counts
-        found = []
-        for stride, level_scores, boxes in zip(
-            self.strides, scores.split(counts, 1), predictions.boxes.split(counts, 1), strict=True
-        ):
+        spreads = None
+        if self.box_voting and isinstance(self.offsets, BinnedOffsets):
+            spreads = self.offsets.spreads(predictions.box_outputs)
+            spreads = spreads * self._pixels_per_offset(predictions.cells)
+            scores = scores * certainty(predictions.boxes, spreads)[..., None]
+        found, first_cell = [], 0
+        by_level = scores.split(predictions.cells.level_counts, 1)
+        for stride, level_scores in zip(self.strides, by_level, strict=True):
             positions, classes, best = best_pairs(level_scores, per_level)
+            cells, first_cell = first_cell + positions, first_cell + level_scores.shape[1]
             source = level_numbers(classes, stride), torch.ones_like(classes, dtype=torch.bool)
-            found.append(Candidates(rows_at(boxes, positions), best, classes, *source))
+            own = None if spreads is None else rows_at(spreads, cells)
+            found.append(Candidates(rows_at(predictions.boxes, cells), best, classes, *source, own))
         return found
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .losses import IOU_FLOOR
 
-OFFSET_FLOOR = 1e-4
+OFFSET_FLOOR, SPREAD_FLOOR = 1e-4, 0.01
 
 
 class DirectOffsets:
@@ -45,17 +45,23 @@ class BinnedOffsets:
         return (torch.arange(self.bins) * math.log(offset / (1 + offset))).repeat(4)
 
     def decode(self, outputs: Tensor) -> Tensor:
-        shares = outputs.unflatten(-1, (4, self.bins)).softmax(-1)
         # No matrix product, which a caller's autocast would round.
-        return (shares * self._offsets(outputs)).sum(-1).clamp(min=OFFSET_FLOOR)
+        return (self._shares(outputs) * self._offsets(outputs)).sum(-1).clamp(min=OFFSET_FLOOR)
+
+    def spreads(self, outputs: Tensor) -> Tensor:
+        """Each offset's standard deviation."""
+        errors = self._offsets(outputs) - self.decode(outputs)[..., None]
+        return (self._shares(outputs) * errors.square()).sum(-1).sqrt().clamp(min=SPREAD_FLOOR)
 
     def loss(self, outputs: Tensor, wanted: Tensor, iou: Tensor) -> Tensor:
         """(N, R): cross-entropy with each wanted offset, shared between its two nearest bins."""
         distances = wanted.clamp(0, self.bins - 1)[..., None] - self._offsets(outputs)
         log_shares = outputs.unflatten(-1, (4, self.bins)).log_softmax(-1)
-        return -self.loss_weight * ((1 - distances.abs()).clamp(min=0) * log_shares).sum(-1).mean(
-            -1
-        )
+        wanted_shares = (1 - distances.abs()).clamp(min=0)
+        return -self.loss_weight * (wanted_shares * log_shares).sum(-1).mean(-1)
+
+    def _shares(self, outputs: Tensor) -> Tensor:
+        return outputs.unflatten(-1, (4, self.bins)).softmax(-1)
 
     def _offsets(self, like: Tensor) -> Tensor:
         return torch.arange(self.bins, dtype=like.dtype, device=like.device)

@@ -75,6 +75,10 @@ def check_model_settings(cfg: CfgNode) -> None:
             "MODEL.FSAF.BOX_LOSS": one_of(BOX_LOSSES),
             "MODEL.FSAF.BOX_LOSS_WEIGHT": POSITIVE,
             "MODEL.FSAF.BOX_BINS": (lambda bins: bins == 0 or bins > 1, "0, or 2 or more"),
+            "MODEL.FSAF.BOX_VOTING": (
+                lambda on: not on or (cfg.MODEL.FSAF.BOX_BINS and not cfg.MODEL.FSAF.ANCHOR_BASED),
+                "False with the anchor-based branch or without MODEL.FSAF.BOX_BINS",
+            ),
             "MODEL.FSAF.BOX_BIAS": POSITIVE if cfg.MODEL.FSAF.BOX_BINS else FINITE,
             "MODEL.FSAF.CELL_CENTER": one_of([0.0, 0.5]),
             "MODEL.FSAF.PRECISION": one_of(PRECISIONS),
@@ -144,6 +148,7 @@ def fsaf_head_arguments(cfg: CfgNode, shapes: list[ShapeSpec]) -> dict[str, Any]
         "box_loss": fsaf.BOX_LOSS,
         "box_loss_weight": fsaf.BOX_LOSS_WEIGHT,
         "box_bins": fsaf.BOX_BINS,
+        "box_voting": fsaf.BOX_VOTING,
         "centerness": fsaf.CENTERNESS,
         "box_bias": fsaf.BOX_BIAS,
         "cell_center": fsaf.CELL_CENTER,

@@ -7,8 +7,8 @@ Boxes are (x0, y0, x1, y1) in pixels of the resized image.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,8 +61,7 @@ class Objects(NamedTuple):
 
     def take(self, indices: Tensor) -> "Objects":
         """The objects at (N, X) `indices`."""
-        boxes = self.boxes.gather(1, indices[..., None].expand(-1, -1, 4))
-        return Objects(boxes, self.classes.gather(1, indices))
+        return Objects(rows_at(self.boxes, indices), self.classes.gather(1, indices))
 
 
 class Cells(NamedTuple):
@@ -126,6 +125,20 @@ class Candidates(NamedTuple):
     classes: Tensor  # (N, C)
     levels: Tensor  # (N, C): 3 for P3
     anchor_free: Tensor  # (N, C): which branch proposed it
+    spreads: Tensor | None = None  # (N, C, 4): each side's standard deviation, for box voting
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Candidates":
+        fields: list[Any] = [None if field is None else function(field) for field in self]
+        return Candidates(*fields)
+
+    def take(self, indices: Tensor) -> "Candidates":
+        """Those at (N, X) `indices`."""
+        return self.map(lambda x: rows_at(x, indices) if x.dim() == 3 else x.gather(1, indices))
+
+
+def rows_at(values: Tensor, positions: Tensor) -> Tensor:
+    """(N, X, D) values at (N, C) positions."""
+    return values.gather(1, positions[..., None].expand(-1, -1, values.shape[-1]))
 
 
 def level_number(stride: int) -> int:
