@@ -27,11 +27,12 @@ STEP, STEP_16, TRAINER = "of 7 boxes", "16 images", "train_net"
 PREDICTION = "one image"
 WITH_TARGET = "|".join([STEP, STEP_16, TRAINER, PREDICTION])
 SPEED_PARTS = {
-    "speed": (WITH_TARGET, "float32|anchor-free|DefaultPredictor|compiled"),
-    "compiled-step": (f"{STEP}|{TRAINER}", "float32|anchor-free|AMP"),
+    "speed": (WITH_TARGET, "float32|anchor-free| in `|compiled"),
+    "compiled-step": (f"{STEP}|{TRAINER}", "float32|anchor-free|SimpleTrainer|AMP"),
     "compiled-16": (STEP_16, "AMP"),
     "compiled-prediction": (PREDICTION, "float32|DefaultPredictor|AMP"),
     "speed-variants": (f"{STEP}|{PREDICTION}|60 boxes", "compiled"),
+    "speed-sizes": ("--size", "compiled"),
     "speed-files": ("per JPEG$", "compiled"),
     "speed-extremes": (r"Step, \d+×|, at ", "compiled"),
 }
@@ -68,7 +69,8 @@ def doctor(setup: Setup) -> Iterator[Command]:
 def speed(rows: str, without: str) -> Callable[[Setup], Iterator[Command]]:
     def part(setup: Setup) -> Iterator[Command]:
         options = ["--device", setup.device, "--weights", setup.args.resnet, "--seconds", 1]
-        options += ["--only", rows, "--without", without, *setup.small("--rehearse")]
+        options += [f"--only={rows}", "--without", without, *setup.small("--rehearse")]
+        options += ["--ultralytics", setup.args.ultralytics] * bool(setup.args.ultralytics)
         yield ["benchmarks/speed.py", *options]
 
     return part
@@ -158,6 +160,7 @@ def main() -> None:
     parser.add_argument("--data", type=existing, metavar="DIR", help="with train.json and val.json")
     parser.add_argument("--resnet", type=existing, metavar="FILE", help="timm's ResNet-50")
     parser.add_argument("--backbone", type=existing, metavar="FILE", help="the default recipe's")
+    parser.add_argument("--ultralytics", type=existing, metavar="PYTHON", help="one that has it")
     parser.add_argument("--seconds", type=float, default=SECONDS_PER_PART, help="at most, per part")
     parser.add_argument("--rehearse", action="store_true", help="a little of each, on the CPU")
     args = parser.parse_args()

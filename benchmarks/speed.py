@@ -1,6 +1,6 @@
 """Times FSAF beside its peers through each interface, and writes the table in docs/speed.md.
 
-    ./run python benchmarks/speed.py [--mmdetection PYTHON] [--only PATTERN] [--write]
+    ./run python benchmarks/speed.py [--mmdetection PYTHON] [--ultralytics PYTHON] [--write]
 
 The contenders take turns, each in a process of its own, on the same inputs and weights.
 """
@@ -29,7 +29,9 @@ from fsaf.config import default_device
 from fsaf.runtime import network_dtype
 
 HERE = Path(__file__).parent
-PEERS = ("RetinaNet", "pycocotools")  # The faster of a row's sets its speed-ups.
+PEERS = ("RetinaNet", "pycocotools", "YOLO", "RT-DETR")  # A row's fastest sets its speed-ups.
+# The peers that run in a Python of their own, and the module in timed/ that knows each.
+OUTSIDERS = {"MMDetection": "mmdetection", "YOLO26n": "ultralytics", "RT-DETR-L": "ultralytics"}
 IMAGES_IN_1X = 90_000 * 16
 STEP, TRAINER = "Step, 2 images of 7 boxes", "`train_net.py`, per step of 2 JPEGs"
 SIXTEEN, PREDICTION = "Step, 16 images", "`fsaf.Predictor`, one image"
@@ -47,20 +49,25 @@ class Row(NamedTuple):
     contenders: list[str]
 
 
-def rows(base: Workload, mmdetection: bool) -> Iterator[Row]:
+def rows(base: Workload) -> Iterator[Row]:
     gpu = base.device == "cuda"  # Only there do the peers have mixed precision, and we compile.
     peer = ["RetinaNet", *["RetinaNet, AMP and channels-last"] * gpu]
-    other = ["MMDetection", *["MMDetection, AMP and channels-last"] * gpu] * mmdetection
+    other = ["MMDetection", *["MMDetection, AMP and channels-last"] * gpu]
     ours, free = ([name, *[f"{name}, compiled"] * gpu] for name in ("FSAF", "FSAF, anchor-free"))
     both, step, one = [*peer, *ours], "training.step", "prediction.one_image"
+    simple, default = "FSAF in `SimpleTrainer`", "FSAF in `DefaultPredictor`"
 
-    yield Row(STEP, step, base, [*both, "FSAF, float32", *free, *other])
+    yield Row(STEP, step, base, [*both, simple, "FSAF, float32", *free, *other])
     yield Row("Step, 2 images of 60 boxes", step, replace(base, boxes=60), [*both, *free, *other])
     if gpu or base.rehearsal:
         yield Row(SIXTEEN, step, replace(base, images=16), both)
     yield Row(TRAINER, "training.trainer", base, both)
-    interfaces = ["FSAF, float32", "FSAF in `DefaultPredictor`"]
-    yield Row(PREDICTION, one, base, [*both, *interfaces, *other])
+    yield Row(PREDICTION, one, base, [*both, default, "FSAF, float32", *other])
+    array, sized = replace(base, height=600, width=800), "prediction.sized"
+    yield Row("`--size fast`, a 600×800 array", sized, array, ["YOLO26n", "FSAF, fast"])
+    yield Row("`--size accurate`, that array", sized, array, ["RT-DETR-L", "FSAF, accurate"])
+    exports = ["YOLO26n, ONNX", "FSAF, fast, ONNX", "FSAF, fast, ONNX, int8"]
+    yield Row("An export, that array", sized, replace(array, device="cpu"), exports)
     yield Row("`fsaf predict --no-draw`, per JPEG", "prediction.folder", base, [*peer, "FSAF"])
     yield Row("`fsaf eval`, per JPEG", "prediction.evaluation", base, [*peer, "FSAF"])
     on_host = replace(base, device="cpu", height=800, width=1333)
@@ -71,8 +78,13 @@ def rows(base: Workload, mmdetection: bool) -> Iterator[Row]:
             f"One loader worker, per JPEG of {name}", "training.loader", work, [peer[0], "FSAF"]
         )
 
+    small, large = replace(base, height=320, width=320), replace(base, height=1200, width=1600)
+    for name, work in {"320×320": small, "1200×1600, 1 image": replace(large, images=1)}.items():
+        yield Row(f"Step, {name}", step, work, [*peer, "FSAF", simple])
+    for name, work in {"at 320": small, "at 1,600": large}.items():
+        yield Row(f"`fsaf.Predictor`, {name}", one, work, [*peer, "FSAF", default])
     for name, work in {
-        "320×320, 1 class, 0 boxes": replace(base, height=320, width=320, classes=1, boxes=0),
+        "320×320, 1 class, 0 boxes": replace(small, classes=1, boxes=0),
         "480×320, 1,200 classes": replace(base, height=480, width=320, classes=1200),
         "704×1600, 1 image of 2,000 boxes": replace(
             base, height=704, width=1600, images=1, boxes=2000
@@ -80,20 +92,19 @@ def rows(base: Workload, mmdetection: bool) -> Iterator[Row]:
     }.items():
         yield Row(f"Step, {name}", step, work, [*peer, "FSAF"])
     for name, work in {
-        "at 320, 1 class": replace(base, height=320, width=320, classes=1),
+        "at 320, 1 class": replace(small, classes=1),
         "at 320, 1,200 classes": replace(base, height=320, width=480, classes=1200),
-        "at 1,600": replace(base, height=1200, width=1600),
     }.items():
         yield Row(f"`fsaf.Predictor`, {name}", one, work, [*peer, "FSAF"])
 
 
 def measure(
-    task: str, contender: str, workload: Workload, mmdetection: str = ""
+    task: str, contender: str, workload: Workload, pythons: dict[str, str] | None = None
 ) -> tuple[list[float], int]:
     """Milliseconds, and the peak of memory in bytes."""
     (module, function), python = task.split("."), sys.executable
-    if contender.startswith("MMDetection"):
-        module, python = "mmdetection", mmdetection
+    if pythons and (outside := OUTSIDERS.get(contender.split(",")[0])):
+        module, python = outside, pythons[outside]
     result = Path(workload.folder, "result.json")
     command = [python, "-m", "timed", module, function, contender, json.dumps(asdict(workload))]
     process = subprocess.run([*command, str(result)], cwd=HERE, capture_output=True, text=True)
@@ -103,7 +114,7 @@ def measure(
 
 
 def take_turns(
-    row: Row, names: list[str], mmdetection: str, failures: list[str]
+    row: Row, names: list[str], pythons: dict[str, str], failures: list[str]
 ) -> tuple[dict[str, list[float]], dict[str, int]]:
     """Each contender's milliseconds and peak. One that fails does not cost the others theirs."""
     if re.search("trainer|image|folder|evaluation", row.task):
@@ -111,7 +122,7 @@ def take_turns(
     samples, peaks = defaultdict[str, list[float]](list), {}
     for name in names:
         try:
-            times, peaks[name] = measure(row.task, name, row.workload, mmdetection)
+            times, peaks[name] = measure(row.task, name, row.workload, pythons)
             samples[name] += times
         except Failure as failure:
             print(failure, file=sys.stderr, flush=True)
@@ -120,25 +131,28 @@ def take_turns(
 
 
 def table(base: Workload, args: argparse.Namespace, failures: list[str]) -> Iterator[str]:
-    dtype = str(network_dtype(torch.device(base.device), "auto")).removeprefix("torch.")
-    software = f"PyTorch {torch.__version__}; FSAF in {dtype}"
+    software = f"PyTorch {torch.__version__}; FSAF in {precision(base.device)}"
     machine = hardware(base.device, torch.get_num_threads())
     yield f"{machine}; {software}; {base.height}×{base.width} unless stated.\n"
     yield "| Work | Model | Median ms | Range | Peak GB | Speed-up |\n|---|---|---|---|---|---|"
     fastest, beside_targets = {}, []
-    for row in rows(base, bool(args.mmdetection)):
+    pythons = {module: getattr(args, module) for module in OUTSIDERS.values()}
+    absent = tuple(name for name, module in OUTSIDERS.items() if not pythons[module])
+    for row in rows(base):
         if not re.search(args.only, row.name):
             continue
         if base.rehearsal:
             row = row._replace(workload=replace(row.workload, height=base.height, width=base.width))
         names = [x for x in row.contenders if not (args.without and re.search(args.without, x))]
-        samples, peaks = take_turns(row, names * args.rounds, args.mmdetection, failures)
+        names = [name for name in names if not name.startswith(absent)]
+        samples, peaks = take_turns(row, names * args.rounds, pythons, failures)
         medians = {name: statistics.median(times) for name, times in samples.items()}
         peer = min((x for name, x in medians.items() if name.startswith(PEERS)), default=math.nan)
         for index, (name, times) in enumerate(samples.items()):
             spread = f"{number(min(times))} to {number(max(times))}" if len(times) > 1 else "once"
             cells = [row.name * (not index), name, number(medians[name]), spread]
-            yield f"| {' | '.join(cells)} | {peaks[name] / 1e9:.1f} | {peer / medians[name]:.2f}× |"
+            ratio = "no peer" if math.isnan(peer) else f"{peer / medians[name]:.2f}×"
+            yield f"| {' | '.join(cells)} | {peaks[name] / 1e9:.1f} | {ratio} |"
         if ours := [medians[x] for x in ("FSAF", "FSAF, compiled") if x in medians]:
             fastest[row.name] = min(ours)
             if row.name in TARGETS_ON_H100 and (base.device == "cuda" or base.rehearsal):
@@ -163,6 +177,10 @@ def table(base: Workload, args: argparse.Namespace, failures: list[str]) -> Iter
         yield f"- Estimated from `train_net.py`'s row, the 1× schedule takes {hours:.1f} hours."
 
 
+def precision(device: str) -> str:
+    return str(network_dtype(torch.device(device), "auto")).removeprefix("torch.")
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
@@ -172,6 +190,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device())
     parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--mmdetection", default="", metavar="PYTHON", help="a Python that has it")
+    parser.add_argument("--ultralytics", default="", metavar="PYTHON", help="a Python that has it")
     parser.add_argument("--weights", metavar="FILE", help="of timm's ResNet-50; default: download")
     parser.add_argument("--only", default="", metavar="PATTERN", help="rows whose names match")
     parser.add_argument("--without", metavar="PATTERN", help="contenders to leave out")
@@ -197,7 +216,7 @@ def main() -> None:
     if failures:
         sys.exit(f"These failed: {'; '.join(failures)}.")
     if args.write:
-        replace_table("speed.md", args.device, lines)
+        replace_table("speed.md", "cuda" if args.device == "cuda" else precision("cpu"), lines)
 
 
 if __name__ == "__main__":

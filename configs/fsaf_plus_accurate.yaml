@@ -5,6 +5,9 @@ MODEL:
   BACKBONE:
     NAME: build_timm_backbone
     FREEZE_AT: 3 # the first six of its twelve blocks
+  FSAF:
+    LAYER_NORM: True
+    BOX_VOTING: True
   TIMM:
     NAME: vit_small_patch14_dinov2
   FPN:

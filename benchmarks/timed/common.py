@@ -1,4 +1,4 @@
-"""Inputs and timing that all contenders share. MMDetection's Python has none of our packages."""
+"""Inputs and timing that all contenders share. A peer's own Python has none of our packages."""
 
 import json
 import math
@@ -77,6 +77,10 @@ class Workload:
     def image(self) -> np.ndarray:
         return np.asarray(cv2.imread(str(self.files(1) / "0.jpg")))
 
+    def array(self) -> np.ndarray:
+        """The image at the workload's own size."""
+        return cv2.resize(self.image(), (self.width, self.height))
+
     def now(self) -> float:
         if self.device == "cuda":
             torch.cuda.synchronize()
@@ -86,7 +90,10 @@ class Workload:
         """Milliseconds for each of the `items` that a call deals with, after warming up."""
         # A GPU runs behind the host, as in real training, so it is timed over a block of calls.
         block = 10 if self.device == "cuda" and items == 1 else 1
+        began = self.now()
         for _ in range(3 * block if self.device == "cuda" else 1 - self.rehearsal):
+            call()
+        while self.now() - began < self.seconds / 3:  # Short calls take a few to settle the heap.
             call()
         samples: list[float] = []
         began = self.now()

@@ -83,6 +83,20 @@ def as_if_trained(contender: str, workload: Workload) -> CfgNode:
     return cfg
 
 
+def plus_size(size: str, workload: Workload) -> Path:
+    """A checkpoint of `--size fast` or `accurate`, under which about 500 boxes reach NMS."""
+    names = [str(k) for k in range(workload.classes)]
+    settings = {"MODEL.RETINANET.NUM_CLASSES": len(names), "MODEL.FSAF.CLASS_NAMES": names}
+    cfg = load_config(f"fsaf_plus_{size}", as_overrides(settings | {"MODEL.WEIGHTS": ""}))
+    torch.manual_seed(0)
+    model, image = build_model(cfg).eval(), Mapper(cfg, False).from_image(workload.array())
+    model.weights_guard.release_if_learning()
+    raise_scores(model.fsaf_head.cls_logits, lambda: model([image]), 500)
+    model.fsaf_head.cls_logits.bias.data += 1  # Box voting takes as much from such vague boxes.
+    write_checkpoint(file := Path(workload.folder, f"{size}.pth"), model, cfg)
+    return file
+
+
 def inputs(workload: Workload) -> list[dict[str, Any]]:
     size = (workload.height, workload.width)
     return [

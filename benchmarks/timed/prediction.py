@@ -50,16 +50,27 @@ def _folder(workload: Workload) -> tuple[Path, int]:
 
 def one_image(contender: str, workload: Workload) -> list[float]:
     """From a 640×480 array to detections on the host."""
-    predictor, image = (
-        _predictor(contender, workload),
-        workload.image(),
-    )
+    predictor, image = _predictor(contender, workload), workload.image()
     with _autocast(contender, workload):
         if isinstance(predictor, DefaultPredictor):
             return workload.repeat(lambda: predictor(image)["instances"].to("cpu"))
         times = workload.repeat(lambda: predictor(image))
     models.require_fast_path(predictor.model.fast_prediction.path)
     return times
+
+
+def sized(contender: str, workload: Workload) -> list[float]:
+    """From an array of the workload's size to detections, at the model's own input size."""
+    file = models.plus_size("fast" if "fast" in contender else "accurate", workload)
+    if "ONNX" in contender:
+        data = workload.files(4) / "data.json" if "int8" in contender else None
+        file = fsaf.export(file, Path(workload.folder, f"{contender}.onnx"), data)
+    predictor, image = (
+        fsaf.Predictor(file, 0.05, {"MODEL.DEVICE": workload.device}),
+        workload.array(),
+    )
+    assert len(predictor(image)) > 10, "NMS should have had to choose"
+    return workload.repeat(lambda: predictor(image))
 
 
 def folder(contender: str, workload: Workload) -> list[float]:

@@ -23,7 +23,7 @@ def step(contender: str, workload: Workload) -> list[float]:
     """From a batch on the host to updated weights."""
     cfg, batch = models.config(contender, workload), models.inputs(workload)
     model = models.untrained(cfg)
-    if models.is_peer(contender):
+    if models.is_peer(contender) or "SimpleTrainer" in contender:
         kind = AMPTrainer if cfg.SOLVER.AMP.ENABLED else SimpleTrainer
         trainer = kind(model, itertools.repeat(batch), DefaultTrainer.build_optimizer(cfg, model))
         with EventStorage():

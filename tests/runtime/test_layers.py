@@ -108,7 +108,7 @@ def test_winograds_convolution_and_its_gradients(n, inputs, outputs, height, wid
     tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
     doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
     slope = torch.randn(n, outputs, height, width)
-    with patch.object(winograd, "PATCHES_PER_THREAD", band):
+    with patch.object(winograd, "BYTES_PER_THREAD", 4 * band):
         ours = winograd.convolve(*tensors, *[None] * (not bias))
         found = [ours, *torch.autograd.grad(ours, tensors, slope)]
     exact = nn.functional.conv2d(*doubles, padding=1)
@@ -154,3 +154,26 @@ def test_a_strided_convolution_of_one_column_has_the_right_gradient_in_bfloat16(
         fast(x).square().sum().backward()
     exact(x.double()).square().sum().backward()
     assert (fast.weight.grad - exact.weight.grad).norm() < 0.02 * exact.weight.grad.norm()
+
+
+def test_winograd_in_bfloat16_errs_by_under_two_percent():
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 32, 20, 23).relu().bfloat16(), torch.randn(32, 32, 3, 3)
+    tensors, slope = [x.requires_grad_(), weight.requires_grad_()], torch.randn(1, 32, 20, 23)
+    found, expected = (
+        [y, *torch.autograd.grad(y, tensors, slope.to(y.dtype))]
+        for y in (
+            winograd.convolve(x, weight, None),
+            nn.functional.conv2d(x.float(), weight, None, 1, 1),
+        )
+    )
+    for value, exact in zip(found, expected, strict=True):
+        assert (value - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("amx", [False, True])
+def test_winograd_leaves_bfloat16_to_a_cpus_matrix_units(amx, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    x, weight = torch.empty(1, 256, 40, 40).bfloat16(), torch.empty(256, 256, 3, 3)
+    assert winograd.pays(x, weight) != amx

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import torch
 from detectron2.utils.file_io import PathManager
-from iopath.common.file_io import PathHandler, g_pathmgr, get_cache_dir
+from iopath.common.file_io import PathHandler, get_cache_dir
 
 from ..errors import UserError
 from ..files import atomic_write
@@ -52,5 +52,3 @@ def _download(repository: str) -> str:
 
 
 PathManager.register_handler(HubHandler())
-PathManager.set_logging(False)  # iopath 0.1.9's telemetry does nothing but print a traceback.
-g_pathmgr.set_logging(False)  # which `get_cache_dir` uses

@@ -43,6 +43,7 @@ def add_keys(cfg: CfgNode) -> None:
     fsaf.BOX_BIAS = 0.1
     fsaf.CENTERNESS = False
     fsaf.BOTTOM_UP_PATH = False
+    fsaf.LAYER_NORM = False
     fsaf.CELL_CENTER = 0.5  # in strides; these three are otherwise in MMDetection
     fsaf.RELU_BEFORE_P7 = True
     fsaf.CLIP_BEFORE_NMS = False

@@ -2,7 +2,9 @@
 
 import colorsys
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -11,31 +13,36 @@ CLASSES = ("disc", "block", "wedge", "rod")
 SMALLEST_OBJECT = 8  # pixels
 LEAST_VISIBLE = 0.6  # the share of an object that later ones must leave uncovered
 
+# A BGR image, and each object's class and [x, y, width, height].
+Scene = tuple[np.ndarray, list[tuple[int, list[Any]]]]
+
 
 def write_scenes(folder: Path, split: str, count: int, seed: int, size: int = 128) -> None:
-    """Write `split`.json in COCO format, and its images in `split`/."""
     random = np.random.default_rng(seed)
+    write_coco(folder, split, (generate_scene(random, size) for _ in range(count)), CLASSES)
+
+
+def write_coco(
+    folder: Path, split: str, scenes: Iterable[Scene], classes: Sequence[str], suffix: str = "png"
+) -> None:
+    """Write `split`.json in COCO format, and its images in `split`/."""
     (folder / split).mkdir(parents=True, exist_ok=True)
     images = []
     annotations: list[dict[str, object]] = []
-    for number in range(1, count + 1):
-        image, objects = generate_scene(random, size)
-        name = f"{number:04d}.png"
-        (folder / split / name).write_bytes(cv2.imencode(".png", image)[1].tobytes())
-        images.append({"id": number, "file_name": name, "width": size, "height": size})
+    for number, (image, objects) in enumerate(scenes, 1):
+        name, (height, width) = f"{number:04d}.{suffix}", image.shape[:2]
+        (folder / split / name).write_bytes(cv2.imencode(f".{suffix}", image)[1].tobytes())
+        images.append({"id": number, "file_name": name, "width": width, "height": height})
         for kind, box in objects:
             annotation = {"image_id": number, "category_id": kind + 1, "bbox": box, "iscrowd": 0}
             annotations.append({"id": len(annotations) + 1, "area": box[2] * box[3], **annotation})
-    categories = [{"id": kind + 1, "name": name} for kind, name in enumerate(CLASSES)]
+    categories = [{"id": kind + 1, "name": name} for kind, name in enumerate(classes)]
     content = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
     (folder / f"{split}.json").write_text(json.dumps(content))
 
 
-def generate_scene(
-    random: np.random.Generator, size: int
-) -> tuple[np.ndarray, list[tuple[int, list[int]]]]:
-    """A BGR image, and each object's class and [x, y, width, height]."""
-    image = _clutter(random, size)
+def generate_scene(random: np.random.Generator, size: int) -> Scene:
+    image = clutter(random, size)
     kinds = random.integers(len(CLASSES), size=random.integers(3, 10))
     masks = sorted(((int(k), _shape(random, k, size)) for k in kinds), key=lambda x: -x[1].sum())
     owner = np.full((size, size), -1)
@@ -58,7 +65,7 @@ def generate_scene(
     return image.clip(0, 255).astype(np.uint8), objects
 
 
-def _clutter(random: np.random.Generator, size: int) -> np.ndarray:
+def clutter(random: np.random.Generator, size: int) -> np.ndarray:
     """Smooth patches of dull colour, crossed by lines and arcs that are no objects."""
     patches = random.uniform(40, 150, (4, 4, 1)) + random.uniform(-20, 20, (4, 4, 3))
     image = cv2.resize(patches.astype(np.float32), (size, size), interpolation=cv2.INTER_CUBIC)

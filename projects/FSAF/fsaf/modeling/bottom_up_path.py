@@ -6,7 +6,7 @@ from itertools import pairwise
 from detectron2.layers import Conv2d, ShapeSpec
 from torch import Tensor, nn
 
-from .towers import group_norm
+from .norms import group_norm
 
 LEVELS = 3  # the finest, on which nearly all objects train
 

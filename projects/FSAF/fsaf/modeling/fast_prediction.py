@@ -51,7 +51,9 @@ class FastPrediction:
         wanted = wanted_route(device, "always" if self._compiled else "never", self._graphs)
         self._calls += 1
         early = self._calls <= CALLS_BEFORE_CHECK and not self._compiled
-        if wanted == EAGER or early or torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if wanted == EAGER:
+            return model.find_candidates(images, per_level, model.test_score_thresh)
+        if early or torch.jit.is_tracing() or torch.compiler.is_compiling():
             return model.find_candidates(images, per_level)
         path = self.path
         if not path or (path.work.device, path.work.dtype) != (device, dtype):

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..runtime import autocast, speed_up_layers
 from .batch import Inputs, check_objects
 from .guard import WeightsGuard
+from .norms import tower_norm
 from .settings import check_model_settings, level_shapes
-from .towers import tower_norm
 
 MOST_CANDIDATES = 20_000  # on each level, in a crowd
 

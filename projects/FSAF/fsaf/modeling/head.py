@@ -117,16 +117,28 @@ class FSAFHead(nn.Module):
 
         A cell's box reaches offset × S × stride pixels from its centre, on each side.
         """
-        cells = Cells.of(cls_features, self.strides, self.cell_center)
-        logits = _on_all_levels(self.cls_logits, cls_features)
-        box_outputs = _on_all_levels(self.box_offsets, box_features)
+        return self.predictions([self.cls_logits(x) for x in cls_features], box_features)
+
+    def predictions(
+        self, level_logits: Sequence[Tensor], box_features: Sequence[Tensor]
+    ) -> CellPredictions:
+        """The rest of `forward`, for a caller that needed the outputs of `cls_logits` earlier."""
+        cells, logits = (
+            Cells.of(level_logits, self.strides, self.cell_center),
+            _joined(level_logits),
+        )
+        box_outputs = _joined([self.box_offsets(x) for x in box_features])
         centerness = None
         if self.centerness is not None:
-            centerness = _on_all_levels(self.centerness, box_features).squeeze(-1)
+            centerness = _joined([self.centerness(x) for x in box_features]).squeeze(-1)
         reach = self.offsets.decode(box_outputs) * self._pixels_per_offset(cells)
         left, top, right, bottom = reach.unbind(-1)
         boxes = torch.stack([cells.x - left, cells.y - top, cells.x + right, cells.y + bottom], -1)
         return CellPredictions(cells, logits, box_outputs, boxes, centerness)
+
+    @property
+    def scores_by_class_alone(self) -> bool:
+        return self.centerness is None and not self.box_voting
 
     def compute_losses(self, predictions: CellPredictions, objects: Objects) -> dict[str, Tensor]:
         """Choose each object's level, label the cells, and score the predictions."""
@@ -229,7 +241,6 @@ def _output_conv(in_channels: int, bias: Tensor) -> nn.Conv2d:
     return conv
 
 
-def _on_all_levels(conv: nn.Module, features: Sequence[Tensor]) -> Tensor:
-    """(N, R, the convolution's channels), in float32."""
-    outputs = [conv(feature) for feature in features]
+def _joined(outputs: Sequence[Tensor]) -> Tensor:
+    """Each level's (N, C, H, W) as one (N, R, C), in float32."""
     return torch.cat([flatten_level(x, x.shape[1]) for x in outputs], dim=1).float()

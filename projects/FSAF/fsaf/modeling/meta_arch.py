@@ -8,7 +8,16 @@ from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet, detector_postproc
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..runtime import autocast, autocast_to, speed_up_layers
+from ..runtime import (
+    ModelWatch,
+    autocast,
+    autocast_to,
+    expect_sparse_gradients,
+    reads_only_neighbours,
+    run_at,
+    runs_eagerly_on_cpu,
+    speed_up_layers,
+)
 from .anchor_branch import AnchorBranch, AnchorPredictions, anchor_grids
 from .batch import Images, Inputs, pad_images, pad_objects
 from .decoding import clipped, detections, may_hide_more, merge
@@ -19,6 +28,7 @@ from .losses import FocalLoss
 from .selection import Selection
 from .settings import model_arguments
 from .structures import Candidates, CellPredictions, Objects, flatten_level
+from .towers import Towers
 
 
 @META_ARCH_REGISTRY.register()
@@ -71,6 +81,8 @@ class FSAF(RetinaNet):
         self.weights_guard = WeightsGuard(self)
         self.fast_prediction = FastPrediction(compile_prediction, cuda_graphs)
         speed_up_layers(self, precision)
+        if isinstance(self.head, Towers) and reads_only_neighbours(self.head.bbox_subnet):
+            expect_sparse_gradients(self.head.bbox_subnet)  # Only positive cells have a box loss.
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -140,9 +152,11 @@ class FSAF(RetinaNet):
         assert self.fsaf_head and predictions, "only the anchor-free branch selects levels"
         return objects, predictions, self.fsaf_head.select_levels(predictions, objects)
 
-    def find_candidates(self, images: Images, per_level: int) -> Candidates:
+    def find_candidates(
+        self, images: Images, per_level: int, least_score: float = 0.0
+    ) -> Candidates:
         """The `per_level` best boxes of each branch on each level, best first."""
-        anchor_based, anchor_free = self.predict_densely(images)
+        anchor_based, anchor_free = self.predict_densely(images, least_score)
         found = []
         if self.anchor_branch and anchor_based:
             found += self.anchor_branch.candidates(anchor_based, per_level)
@@ -151,24 +165,61 @@ class FSAF(RetinaNet):
         return merge([clipped(x, images.sizes) for x in found] if self.clip_before_nms else found)
 
     def predict_densely(
-        self, images: Images
+        self, images: Images, least_score: float = 0.0
     ) -> tuple[AnchorPredictions | None, CellPredictions | None]:
-        """The network: the outputs of the anchor-based and of the anchor-free branch."""
+        """The network: the outputs of the anchor-based and of the anchor-free branch.
+
+        At a cell that has no score above `least_score`, the boxes may be anything.
+        """
         with autocast(self.device, self.precision):
             features = self.backbone(images.normalized(self.pixel_mean, self.pixel_std))
             pyramid = self.bottom_up_path([features[name] for name in self.head_in_features])
-            towers = self.head(pyramid)
+            if least_score and self._can_skip_boxes(pyramid[0]):
+                return self._predict_classes_first(pyramid, least_score)
+            cls_features, box_features = self.head(pyramid)
             return (
-                self._predict_from_anchors(*towers) if self.anchor_branch else None,
-                self.fsaf_head(*towers) if self.fsaf_head else None,
+                self._predict_from_anchors(self._anchor_logits(cls_features), box_features),
+                self.fsaf_head(cls_features, box_features) if self.fsaf_head else None,
             )
 
+    def _can_skip_boxes(self, features: Tensor) -> bool:
+        """Scores must not depend on boxes, and nobody's code may expect the whole box tower."""
+        head = self.fsaf_head
+        return (
+            runs_eagerly_on_cpu(features)
+            and type(self.head) is Towers
+            and reads_only_neighbours(self.head.bbox_subnet)
+            and (head is None or (type(head) is FSAFHead and head.scores_by_class_alone))
+            and not any(ModelWatch(x).has_hooks() for x in (self.head, head) if x)
+        )
+
+    def _predict_classes_first(
+        self, pyramid: list[Tensor], least_score: float
+    ) -> tuple[AnchorPredictions | None, CellPredictions | None]:
+        """The box tower, a fifth of the paper's network, runs only around the likely cells."""
+        cls_features, head = [self.head.cls_subnet(x) for x in pyramid], self.fsaf_head
+        anchor_logits = self._anchor_logits(cls_features)
+        cell_logits = [head.cls_logits(x) for x in cls_features] if head else []
+        box_features = []
+        for x, *logits in zip(pyramid, *filter(None, [anchor_logits, cell_logits]), strict=True):
+            best = torch.stack([branch.amax(1) for branch in logits]).amax(0).float().sigmoid()
+            box_features.append(run_at(self.head.bbox_subnet, x, best > least_score))
+        return (
+            self._predict_from_anchors(anchor_logits, box_features),
+            head.predictions(cell_logits, box_features) if head else None,
+        )
+
+    def _anchor_logits(self, cls_features: list[Tensor]) -> list[Tensor]:
+        return [self.head.cls_score(x) for x in cls_features] if self.anchor_branch else []
+
     def _predict_from_anchors(
-        self, cls_features: list[Tensor], box_features: list[Tensor]
-    ) -> AnchorPredictions:
+        self, logits: list[Tensor], box_features: list[Tensor]
+    ) -> AnchorPredictions | None:
+        if not self.anchor_branch:
+            return None
         return AnchorPredictions(
-            anchor_grids(self.anchor_generator, cls_features),
-            [flatten_level(self.head.cls_score(x), self.num_classes) for x in cls_features],
+            anchor_grids(self.anchor_generator, logits),
+            [flatten_level(x, self.num_classes) for x in logits],
             [flatten_level(self.head.bbox_pred(x), 4) for x in box_features],
         )
 

@@ -19,10 +19,11 @@ from ..config import (
 from ..errors import UserError
 from ..runtime import COMPILE_MODES, PRECISIONS
 from .anchor_branch import BOX_LOSS_TYPES
-from .backbones import remove_relu_before_p7
+from .backbones import pretrained_parts, remove_relu_before_p7
 from .bottom_up_path import BottomUpPath
 from .head import CLS_LOSSES, FSAFHead
 from .losses import BOX_LOSSES
+from .norms import use_cell_norms
 from .selection import SELECTION_REGISTRY
 from .towers import Towers
 
@@ -44,10 +45,16 @@ def model_arguments(cfg: CfgNode) -> dict[str, Any]:
     shapes, fsaf = level_shapes(cfg, arguments["backbone"]), cfg.MODEL.FSAF
     if not fsaf.RELU_BEFORE_P7:
         remove_relu_before_p7(arguments["backbone"])
+    towers = Towers(cfg, shapes)
+    head = FSAFHead(**fsaf_head_arguments(cfg, shapes)) if fsaf.ANCHOR_FREE else None
+    path = BottomUpPath(shapes) if fsaf.BOTTOM_UP_PATH else None
+    if fsaf.LAYER_NORM:  # Detectron2 0.6 cannot build a pyramid with it.
+        for part in filter(None, [arguments["backbone"], path, towers]):
+            use_cell_norms(part, shapes[0].channels, pretrained_parts(arguments["backbone"]))
     return arguments | {
-        "head": Towers(cfg, shapes),
-        "fsaf_head": FSAFHead(**fsaf_head_arguments(cfg, shapes)) if fsaf.ANCHOR_FREE else None,
-        "bottom_up_path": BottomUpPath(shapes) if fsaf.BOTTOM_UP_PATH else None,
+        "head": towers,
+        "fsaf_head": head,
+        "bottom_up_path": path,
         "clip_before_nms": fsaf.CLIP_BEFORE_NMS,
         "precision": fsaf.PRECISION,
         "compile_prediction": fsaf.COMPILE == "always",

@@ -1,12 +1,13 @@
 """RetinaNet's head, opened up so that a second branch can read its towers."""
 
-import math
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
 from torch import Tensor, nn
+
+from .norms import tower_norm
 
 
 class Towers(RetinaNetHead):
@@ -27,13 +28,3 @@ class Towers(RetinaNetHead):
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return [self.cls_subnet(x) for x in features], [self.bbox_subnet(x) for x in features]
-
-
-def tower_norm(norm: Any) -> Any:
-    """MODEL.RETINANET.NORM, in a form that `RetinaNetHead` takes."""
-    return group_norm if norm == "GN" else norm
-
-
-def group_norm(channels: int) -> nn.GroupNorm:
-    """32 groups, or fewer to keep 8 channels in each. Detectron2 0.6 also tries it on 1 channel."""
-    return nn.GroupNorm(math.gcd(32, channels, max(1, channels // 8)), channels)

@@ -7,7 +7,7 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
 from torch.nn.functional import group_norm, pad
 
-from . import private, winograd
+from . import private, sparse, winograd
 
 FLOATS_PER_REGISTER = 16  # with AVX-512
 
@@ -19,24 +19,39 @@ class FastConv2d(Conv2d):
     at each call: a stored copy would go stale, unnoticed, when weights change in place.
     """
 
+    is_plain_3x3: bool
     may_use_winograd: bool
+    has_sparse_gradient = False  # see `expect_sparse_gradients`
     fixed_weight: Tensor | None  # see `fix_weights`
     fixed_bias: Tensor | None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cells: Tensor | None = None) -> Tensor:
+        """With an (N, H, W) mask of `cells`, the other cells' outputs may be anything."""
         if self.fixed_weight is None or self.training or torch.jit.is_tracing():
             weight, bias = self.prepared(torch.is_autocast_enabled(x.device.type))
         else:
             weight, bias = self.fixed_weight, self.fixed_bias
-        if self.may_use_winograd and not _is_tracing() and winograd.pays(x, weight):
-            x = winograd.convolve(x, weight, bias)
-        else:
-            x = private.convolve(self, self._wide_enough(x), weight, bias)
+        x = self._convolve(x, weight, bias, cells)
         if weight.shape[0] > self.out_channels:
             x = x[:, : self.out_channels]
         if self.norm is not None and not isinstance(self.norm, FrozenBatchNorm2d):
             x = self.norm(x)
         return x if self.activation is None else self.activation(x)
+
+    def _convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, cells: Tensor | None
+    ) -> Tensor:
+        if not (self.is_plain_3x3 and runs_eagerly_on_cpu(x)):
+            return private.convolve(self, self._wide_enough(x), weight, bias)
+        if cells is not None and sparse.pays(cells):
+            return sparse.convolve_at(x, weight, bias, cells)
+        if self.may_use_winograd and winograd.pays(x, weight):
+            y = winograd.convolve(x, weight, bias)
+        else:
+            y = private.convolve(self, x, weight, bias)
+        if self.has_sparse_gradient and y.requires_grad:
+            return sparse.with_sparse_backward(y, x, weight, bias)
+        return y
 
     def _wide_enough(self, x: Tensor) -> Tensor:
         """In bfloat16, oneDNN gives a strided convolution of one column a random weight gradient.
@@ -96,13 +111,40 @@ def _avoid_narrow_strides(layer: nn.Conv2d) -> None:
         layer.stride = (1, 1)
 
 
-def _is_tracing() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+def runs_eagerly_on_cpu(x: Tensor) -> bool:
+    """Only then may the work depend on the tensors' values."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+
+
+def expect_sparse_gradients(layers: nn.Sequential) -> None:
+    """Few cells of these layers' outputs get a gradient, so it pays to look for those."""
+    for layer in layers:
+        if isinstance(layer, FastConv2d):
+            layer.has_sparse_gradient = True
+
+
+def reads_only_neighbours(layers: nn.Sequential) -> bool:
+    """Whether they are 3×3 convolutions and ReLUs, which `run_at` can take."""
+    return all(
+        (x.is_plain_3x3 and x.norm is None) if type(x) is FastConv2d else type(x) is nn.ReLU
+        for x in layers
+    )
+
+
+def run_at(layers: nn.Sequential, x: Tensor, cells: Tensor) -> Tensor:
+    """The layers' outputs, as far as a further 3×3 convolution at the (N, H, W) `cells` reads."""
+    reach = sum(isinstance(layer, FastConv2d) for layer in layers)
+    for layer in layers:
+        if isinstance(layer, FastConv2d):
+            x, reach = layer(x, sparse.widened(cells, reach)), reach - 1
+        else:
+            x = layer(x)
+    return x
 
 
 def speed_up_layers(model: nn.Module, precision: str = "auto") -> None:
     """Give each convolution its fast form, in place, and lay the weights out channels-last."""
-    # It rounds a few times more coarsely, and has been timed only on MKL's matrix products.
+    # It rounds a few times more coarsely, and has been timed only on x86, where MKL is.
     allowed = precision == "auto" and torch.backends.mkl.is_available()
     for module in model.modules():
         if type(module) is nn.GroupNorm:
@@ -117,7 +159,8 @@ def speed_up_layers(model: nn.Module, precision: str = "auto") -> None:
         assert isinstance(module, FastConv2d)
         shape = (module.kernel_size, module.stride, module.padding, module.dilation)
         plain = module.groups == 1 and module.padding_mode == "zeros"
-        module.may_use_winograd = allowed and plain and shape == ((3, 3), (1, 1), (1, 1), (1, 1))
+        module.is_plain_3x3 = plain and shape == ((3, 3), (1, 1), (1, 1), (1, 1))
+        module.may_use_winograd = allowed
         for name in ("fixed_weight", "fixed_bias"):
             module.register_buffer(name, None, persistent=False)
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -76,6 +76,11 @@ def has_avx512_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def multiplies_bfloat16_in_vectors() -> bool:
+    """As opposed to emulating it, or to AMX, whose matrix units are several times as fast."""
+    return has_avx512_bfloat16() and not torch.cpu._is_amx_tile_supported()
+
+
 def host_group() -> Any:
     """The gloo group of all processes, which does not wait for a GPU."""
     return comm._get_global_gloo_group()

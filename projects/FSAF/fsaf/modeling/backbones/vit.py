@@ -8,7 +8,7 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, pixel_shuffle
 
-from ..towers import group_norm
+from ..norms import group_norm
 
 PATCH_STRIDE = 16
 STAGES = 4  # The blocks count as this many equal stages, as a ResNet's do.
