@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fsaf.runtime import wanted_route
-from fsaf.training.interruption import Interruption
+from fsaf.runtime.interruption import Interruption
 from fsaf.training.step import Step
 from graphs import FailingTape, StaleTape, Tape, broken_compiler, imitate_graphs
 from helpers import lively, random_batch, tiny_model, train

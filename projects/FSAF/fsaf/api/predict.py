@@ -29,7 +29,7 @@ from ..inference.video import Frame
 from ..inference.video_writer import writing_video
 from ..modeling import FSAF
 from ..outputs import Outputs, owning
-from ..training.interruption import Interruption
+from ..runtime.interruption import Interruption
 from .options import Settings, output_folder, with_options
 
 COMMAND = "predict"

@@ -1,12 +1,14 @@
 """The `fsaf` command. This file only parses, so that `--help` does not wait for PyTorch."""
 
 import argparse
+import gc
 import importlib
 import math
 import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from types import ModuleType
 
 from .. import __version__
 from ..console import reporting_mistakes, speaking
@@ -163,5 +165,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report to its maker.
     args.started = started
     with reporting_mistakes(), speaking():
-        require_detectron2()
-        importlib.import_module(f".commands.{args.command}", __name__).run(args)
+        _load(args.command, owns_the_process=argv is None).run(args)
+
+
+def _load(command: str, owns_the_process: bool) -> ModuleType:
+    """Imports make no garbage, and the collector would spend over a second in looking for it."""
+    if owns_the_process:
+        gc.disable()
+    require_detectron2()
+    module = importlib.import_module(f".commands.{command}", __name__)
+    if owns_the_process:
+        gc.freeze()
+        gc.enable()
+    return module

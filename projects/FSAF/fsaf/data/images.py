@@ -20,6 +20,8 @@ from torch import Tensor
 from ..errors import UserError
 from .pixels import as_seen, pillow_pixels, upright
 
+PathManager.set_logging(False)  # iopath 0.1.9's telemetry does nothing but print a traceback.
+
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
     *(".gif", ".heic", ".heif", ".avif", ".jp2", ".ppm", ".pgm"),

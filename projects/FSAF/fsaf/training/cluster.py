@@ -23,8 +23,8 @@ from detectron2.utils import comm
 from ..console import MISTAKES, explain, speaking
 from ..errors import Interrupted, UserError
 from ..runtime import private
+from ..runtime.interruption import SIGNALS
 from ..runtime.memory import has_shared_memory
-from .interruption import SIGNALS
 
 Job = Callable[[], None]
 PATIENCE_FOR_PEERS = timedelta(minutes=30)

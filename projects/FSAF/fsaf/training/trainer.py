@@ -41,11 +41,11 @@ from ..runtime import (
     reuse_freed_memory,
     wanted_route,
 )
+from ..runtime.interruption import Interruption
 from . import resuming, run_folder
 from .averaging import WeightAverage
 from .deadline import Deadline
 from .hooks import LossRecorder, PreciseBN, ProgressBar, Writer
-from .interruption import Interruption
 from .level_hooks import LevelShares, LevelTracker
 from .optimizer import build_lr_scheduler, build_optimizer
 from .state import process_state, restore_process_state, share_weights

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from detectron2.utils import comm
 
 from ..errors import Interrupted
-from ..runtime.private import host_group
+from .private import host_group
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Ctrl-C again after this long is the user insisting. Sooner, it is the same one passed on.
