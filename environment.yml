@@ -24,6 +24,7 @@ dependencies:
       - safetensors
       - simplejpeg
       - timm
+      - scipy # for the studies' intervals
       - pytest
       - pytest-xdist
       - playwright # drives the system's Chromium

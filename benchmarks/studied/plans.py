@@ -2,6 +2,7 @@
 
 import hashlib
 import runpy
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,39 +16,69 @@ class Row(NamedTuple):
     config: str
     settings: tuple[Any, ...] = ()  # KEY VALUE ..., over the recipe's
     peer: str = ""
-    rules: Path | None = None  # the file that registers its selection rule
+    rules: Path | None = None  # a file to run first, which registers its selection rule
 
 
 def _shipped(config: str) -> Row:
     return Row(config, config)
 
 
+class Study(NamedTuple):
+    rows: list[str]
+    differences: list[tuple[str, str]]  # the first row's AP less the second's
+    page: str = "studies.md"
+
+
+def _towards_fcos() -> dict[str, Row]:
+    """From the anchor-free branch, each row with one more of FCOS's differences."""
+    changes = {
+        "GroupNorm": ("MODEL.RETINANET.NORM", "GN"),
+        "FCOS's positive region": (),
+        "no ignore region": ("MODEL.FSAF.IGNORE_SCALE", 0),
+        "GIoU loss": ("MODEL.FSAF.BOX_LOSS", "giou"),
+        "FCOS's level rule": ("MODEL.FSAF.SELECTION", "by_reach"),
+    }
+    parts, settings = Path(__file__).with_name("fcos_parts.py"), accumulate(changes.values())
+    return {
+        f"With {name}": Row(f"towards_fcos_{n}", ANCHOR_FREE, own, rules=parts if n else None)
+        for n, (name, own) in enumerate(zip(changes, settings, strict=True))
+    }
+
+
 RETINANET, ANCHOR_FREE = "retinanet_R_50_FPN_1x", "fsaf_anchor_free_R_50_FPN_1x"
-PLUS = "fsaf_plus_R_50_FPN_1x"
+PLUS, ONLINE, BOTH = "fsaf_plus_R_50_FPN_1x", "Anchor-free, online", "Both branches"
+_CONSTANT_RATE = (
+    *("SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR", "SOLVER.GAMMA", 1),
+    *("SOLVER.AVERAGE_WEIGHTS", False, "SOLVER.KEEP_CHECKPOINTS", 0),
+)
 ROWS = {
     "RetinaNet": _shipped(RETINANET),
     "Anchor-free, heuristic": _shipped("fsaf_anchor_free_heuristic_R_50_FPN_1x"),
-    "Anchor-free, online": _shipped(ANCHOR_FREE),
-    "Both branches, heuristic": _shipped("fsaf_heuristic_R_50_FPN_1x"),
-    "Both branches, online": _shipped("fsaf_R_50_FPN_1x"),
+    ONLINE: _shipped(ANCHOR_FREE),
+    BOTH: _shipped("fsaf_R_50_FPN_1x"),
+    "FSAF+, heuristic": Row("plus_heuristic", PLUS, ("MODEL.FSAF.SELECTION", "heuristic")),
+    "FSAF+": _shipped(PLUS),
     "Detectron2's RetinaNet": Row("detectron2_retinanet", RETINANET, peer="detectron2"),
     "MMDetection's FSAF": Row("mmdetection_fsaf", RETINANET, peer="mmdetection"),
     "MMDetection's GFL": Row("mmdetection_gfl", RETINANET, peer="mmdetection"),
+    **_towards_fcos(),
     "FCOS without centre-ness": _shipped("fcos_no_centerness_R_50_FPN_1x"),
     "FCOS": _shipped("fcos_R_50_FPN_1x"),
     "Anchor-free with centre-ness": _shipped("fsaf_anchor_free_centerness_R_50_FPN_1x"),
-    "FSAF+": _shipped(PLUS),
+    "At a constant learning rate": Row("constant_rate", ANCHOR_FREE, _CONSTANT_RATE),
 }
+_CLAIMS = [(ONLINE, "Anchor-free, heuristic"), (ONLINE, "RetinaNet"), (BOTH, "RetinaNet")]
+_LADDER = [ONLINE, *_towards_fcos(), "FCOS without centre-ness", "FCOS"]
 STUDIES = {
-    "ablation": list(ROWS)[:7],
-    "centerness": [
-        "FCOS without centre-ness",
-        "FCOS",
-        "Anchor-free, online",
-        "Anchor-free with centre-ness",
-    ],
-    "levels": ["Anchor-free, online", "Both branches, online"],
-    "plus": ["MMDetection's FSAF", "MMDetection's GFL", "FSAF+"],
+    "ablation": Study(list(ROWS)[:6], [*_CLAIMS, (BOTH, ONLINE), ("FSAF+", "FSAF+, heuristic")]),
+    "scenes": Study(list(ROWS)[:4], [*_CLAIMS, (BOTH, ONLINE)]),
+    "fcos": Study(
+        [*_LADDER, "Anchor-free with centre-ness"],
+        [*((b, a) for a, b in pairwise(_LADDER)), ("Anchor-free with centre-ness", ONLINE)],
+    ),
+    "levels": Study(["At a constant learning rate"], []),
+    "peers": Study(["RetinaNet", "Detectron2's RetinaNet", ONLINE, "MMDetection's FSAF"], []),
+    "plus": Study(["MMDetection's FSAF", "MMDetection's GFL", "FSAF+"], [], "accuracy.md"),
 }
 
 
@@ -69,6 +100,17 @@ def rows_for_rules(file: Path) -> dict[str, Row]:
     }
 
 
+_WITH_MUON = {
+    "MODEL.RETINANET.NUM_CONVS": 2,
+    "DATALOADER.NUM_WORKERS": 0,
+    "SOLVER.OPTIMIZER": "muon_head",
+    "SOLVER.WEIGHT_DECAY": 0.05,
+    "SOLVER.LR_SCHEDULER_NAME": "WarmupFlatLinearLR",
+    "SOLVER.WARMUP_ITERS": 60,
+    "SOLVER.AVERAGE_WEIGHTS": True,
+    "SOLVER.IMS_PER_BATCH": 4,
+    "SOLVER.IMS_PER_PASS": 0,
+}
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},  # for COCO
     "resnet50": {  # for a small dataset, on a GPU
@@ -107,12 +149,48 @@ RECIPES: dict[str, dict[str, Any]] = {
         "SOLVER.EPOCHS": 4,
         "SOLVER.CHECKPOINT_PERIOD": 100,
     },
+    "small": {  # for a small dataset, on a CPU core, until it has converged
+        **_WITH_MUON,
+        "MODEL.WEIGHTS": "hf://timm/convnext_atto.d2_in1k",
+        "MODEL.FPN.OUT_CHANNELS": 64,
+        "MODEL.FPN.NORM": "GN",
+        "DATALOADER.SAMPLER_TRAIN": "ObjectSampler",
+        "DATALOADER.ASPECT_RATIO_GROUPING": False,
+        "INPUT.MIN_SIZE_TRAIN": [312, 360, 416, 472, 544],
+        "INPUT.MAX_SIZE_TRAIN": 792,
+        "INPUT.WINDOW": 256,
+        "INPUT.MIN_SIZE_TEST": 416,
+        "INPUT.MAX_SIZE_TEST": 608,
+        "SOLVER.BASE_LR": 0.004,
+        "SOLVER.BACKBONE_LR_FACTOR": 0.03,
+        "SOLVER.MAX_ITER": 2000,
+        "SOLVER.CHECKPOINT_PERIOD": 200,
+    },
+    "tiny": {  # for generated scenes, from scratch
+        **_WITH_MUON,
+        "MODEL.WEIGHTS": "",
+        "MODEL.BACKBONE.NAME": "build_tiny_resnet_fpn_backbone",
+        "MODEL.BACKBONE.FREEZE_AT": 0,
+        "MODEL.RESNETS.NORM": "BN",
+        "MODEL.RESNETS.STEM_OUT_CHANNELS": 16,
+        "MODEL.RESNETS.RES2_OUT_CHANNELS": 16,
+        "MODEL.FPN.OUT_CHANNELS": 32,
+        "INPUT.MIN_SIZE_TRAIN": 256,
+        "INPUT.MIN_SIZE_TEST": 256,
+        "SOLVER.OPTIMIZER": "muon",
+        "SOLVER.BASE_LR": 0.008,
+        "SOLVER.AVERAGE_WEIGHTS": False,  # BatchNorm's statistics would not fit the average.
+        "SOLVER.MAX_ITER": 1200,
+        "SOLVER.CHECKPOINT_PERIOD": 120,
+    },
 }
 
 
 # FSAF+ keeps its own augmentation and optimizer, within a recipe's network, epochs and pixels.
 FOR_PLUS: dict[str, dict[str, Any]] = {
     "paper": {},
+    "small": {"INPUT.SMALL_OBJECT_SIZE": 0},
+    "tiny": {"INPUT.SMALL_OBJECT_SIZE": 0, "INPUT.WINDOW": 0},
     "resnet50": {
         "INPUT.MIN_SIZE_TRAIN": [360, 416, 480, 544, 624],
         "INPUT.MAX_SIZE_TRAIN": 832,

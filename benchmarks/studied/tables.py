@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fsaf.report.curves import read_log, series
+from . import scenes
+from .intervals import Scores, paired
+from .settling import chosen_levels
 
 FIGURES = ("AP", "AP50", "APs", "APm", "APl", "APthin")
-PARTS = 5  # of a run
+Rows = dict[str, list[Path]]  # each row's folders, by seed
 
 
-def accuracy(rows: dict[str, list[Path]]) -> Iterator[str]:
+def accuracy(rows: Rows) -> Iterator[str]:
     yield from _heading(["Model", *FIGURES, "Step, ms", "AP of each seed"])
     for row, folders in rows.items():
         results = [json.loads((x / "results.json").read_text())["bbox"] for x in folders]
@@ -24,30 +26,44 @@ def accuracy(rows: dict[str, list[Path]]) -> Iterator[str]:
         yield _line([row, *cells, f"{1000 * seconds:.0f}", each])
 
 
-def levels(rows: dict[str, list[Path]]) -> Iterator[str]:
-    yield from _heading(["Model", "Share of objects, %", *(f"Fifth {n + 1}" for n in range(PARTS))])
-    for row, folders in rows.items():
-        by_seed = [_level_figures(folder) for folder in folders]
-        for index, name in enumerate(by_seed[0]):
-            columns = zip(*(figures[name] for figures in by_seed), strict=True)
-            yield _line([row * (not index), name, *map(_spread, columns)])
+def by_bin(rows: Rows, scores: Scores) -> Iterator[str]:
+    """For generated scenes."""
+    numbers = scenes.bin_numbers(scores.truth.boxes)
+    unmatched, aps = scenes.has_no_anchor(scores.truth.boxes), map(scores.of_row, rows.values())
+    members = [numbers >= 0, *(numbers == n for n in range(len(scenes.BINS)))]
+    yield from _heading(["Objects", "Count", "With no anchor", *rows])
+    for name, own, *by_row in zip(scores.grouping.ranges, members, *aps, strict=True):
+        cells = [_spread(seeds[:, 0].tolist()) for seeds in by_row]
+        yield _line([name, f"{own.sum():,}", f"{unmatched[own].mean():.0%}", *cells])
 
 
-def _level_figures(folder: Path) -> dict[str, list[float]]:
-    looks, log = json.loads((folder / "levels.json").read_text())["looks"], read_log(folder)
-    steps = np.array([look["step"] for look in looks])
-    nearest = [abs(steps - steps[-1] * n / PARTS).argmin() for n in range(PARTS + 1)]
-    chosen = np.array([looks[index]["levels"] for index in nearest])
+def differences(rows: Rows, pairs: list[tuple[str, str]], scores: Scores) -> Iterator[str]:
+    """A line for each pair or, if there are several figures, a column."""
+    table = [["Difference in AP", *scores.grouping.ranges]]
+    for first, second in pairs:
+        intervals = map(paired, scores.of_row(rows[first]), scores.of_row(rows[second]))
+        table.append([f"{first} − {second}", *map(str, intervals)])
+    heading, *lines = zip(*table, strict=True) if len(table[0]) > 2 else table
+    yield from [*_heading(heading), *map(_line, lines)]
 
-    def by_part(key: str) -> list[float]:
-        values = np.array(list(series(log, key).values()))
-        return [100 * part.mean() for part in np.array_split(values, PARTS)]
 
-    return {
-        "That end it on another level": (100 * (chosen[1:] != chosen[:-1]).mean(1)).tolist(),
-        "On P3": by_part("selection/P3"),
-        "On the heuristic's level": by_part("selection/as_heuristic"),
-    }
+def levels(rows: Rows) -> Iterator[str]:
+    """The checkpoints lie at equal distances."""
+    for index, (row, folders) in enumerate(rows.items()):
+        chosen = np.array([chosen_levels(folder) for folder in folders])
+        _, looks, objects = chosen.shape
+        if not index:
+            names = [f"{(n + 1) / looks:.0%}" for n in range(looks)]
+            yield from _heading(["Model", f"Share of {objects} objects, %, after", *names])
+        moved = np.diff(chosen, axis=1) != 0
+        yield _line([row, "That have just moved", "", *_shares(moved)])
+        yield _line(["", "On their last level", *_shares(chosen == chosen[:, -1:])])
+        yield _line(["", "On the finest level", *_shares(chosen == 0)])
+
+
+def _shares(marks: np.ndarray) -> list[str]:
+    """(seeds, looks, objects) to a mean for each look."""
+    return [f"{100 * share:.0f}" for share in marks.mean((0, 2))]
 
 
 def _spread(values: Sequence[float | None]) -> str:

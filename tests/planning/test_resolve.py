@@ -315,3 +315,12 @@ def test_a_fine_tunes_milestones_follow_its_own_length(reference):
 
 def test_a_script_may_assign_one_size_for_a_list():
     assert trained(in_python({"INPUT.MIN_SIZE_TRAIN": 96})).cfg.INPUT.MIN_SIZE_TRAIN == (96,)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"MODEL.FSAF.ANCHOR_BASED": True}, {"MODEL.FSAF.BOX_BINS": 0}]
+)
+def test_a_recipes_box_voting_gives_way_to_settings_that_rule_it_out(settings):
+    recipe = load_config("fsaf_plus_fast")
+    assert trained(Request(recipe)).cfg.MODEL.FSAF.BOX_VOTING
+    assert not trained(Request(recipe, settings)).cfg.MODEL.FSAF.BOX_VOTING

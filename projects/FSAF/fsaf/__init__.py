@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .modeling import SELECTION_REGISTRY, FSAFHead, Objects
     from .training import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SELECTION_REGISTRY",
     "FSAFHead",

@@ -26,8 +26,8 @@ CAFFE = {  # Detectron2's defaults, and its model zoo's
     "MODEL.RESNETS.STRIDE_IN_1X1": True,
 }
 OF_OUR_HEAD = [
-    f"MODEL.FSAF.{key}"
-    for key in ("OFFSET_NORMALIZER", "BOX_BINS", "CELL_CENTER", "RELU_BEFORE_P7", "BOTTOM_UP_PATH")
+    *(f"MODEL.FSAF.{key}" for key in ("OFFSET_NORMALIZER", "BOX_BINS", "CELL_CENTER")),
+    *(f"MODEL.FSAF.{key}" for key in ("RELU_BEFORE_P7", "BOTTOM_UP_PATH", "LAYER_NORM")),
 ]
 # A user may train on with other anchors on purpose, so these are taken but never insisted on.
 OF_ANCHORS = [

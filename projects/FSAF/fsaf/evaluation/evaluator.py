@@ -12,7 +12,7 @@ from detectron2.utils import comm
 from ..errors import UserError
 from ..files import write_bytes, write_json
 from .crowds import in_pieces
-from .metrics import ap_by_class, ap_by_shape, coco_figures, curves, match
+from .metrics import SHAPES, ap_by_class, ap_by_group, coco_figures, curves, match
 from .mistakes import analyse
 from .results import Results, with_nulls
 from .tables import Detections, Truth, read_truth
@@ -64,7 +64,7 @@ class Evaluator(DatasetEvaluator):
         if pieces:  # AR1 and AR10 count the best detections of whole images.
             recall[..., :2] = curves(match(truth, found.best(10)))[1][..., :2]
         analysis = analyse(truth, found, evaluation, self._threshold)
-        scores = coco_figures(precision, recall) | ap_by_shape(*matched, self._cap)
+        scores = coco_figures(precision, recall) | ap_by_group(*matched, self._cap, SHAPES)
         scores |= {"F1": 100 * analysis["f1"], "F1_threshold": analysis["threshold"]}
         scores |= ap_by_class(precision, truth.class_names)
         at_half_iou = precision[0, :, :, 0, -1].T.round(4).tolist()

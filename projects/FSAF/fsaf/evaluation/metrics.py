@@ -1,18 +1,33 @@
 """COCO's twelve figures, and AP by class and by shape. hotcoco does the matching."""
 
 import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from hotcoco import COCO, COCOeval
 
 from .tables import Detections, Truth
 
-# The longer side over the shorter: from the first number, up to but not including the second.
-SHAPES = {"APsquare": (1, 2), "APlong": (2, 4), "APthin": (4, math.inf)}
+
+class Grouping(NamedTuple):
+    """Stands where COCO has its ranges of area."""
+
+    measure: Callable[[np.ndarray], np.ndarray]  # of each box, given as x, y, width and height
+    ranges: Mapping[str, tuple[float, float]]  # from the first number, to just below the second
 
 
-def match(truth: Truth, found: Detections, cap: int = 100, by_shape: bool = False) -> COCOeval:
-    """A finished evaluation. With `by_shape`, SHAPES stand where COCO has its ranges of area."""
+def _aspect_ratios(boxes: np.ndarray) -> np.ndarray:
+    sides = boxes[:, 2:].clip(min=1e-9)
+    return sides.max(1) / sides.min(1)
+
+
+# The paper claims its gains on thin objects.
+SHAPES = Grouping(_aspect_ratios, {"APsquare": (1, 2), "APlong": (2, 4), "APthin": (4, math.inf)})
+
+
+def match(truth: Truth, found: Detections, cap: int = 100, by: Grouping | None = None) -> COCOeval:
+    """A finished evaluation."""
     images = [{"id": index} for index in range(len(truth.records))]
     categories = [{"id": k, "name": str(k)} for k in range(len(truth.class_names))]
     objects = COCO.from_arrays(
@@ -21,20 +36,22 @@ def match(truth: Truth, found: Detections, cap: int = 100, by_shape: bool = Fals
         truth.images,
         truth.classes,
         truth.boxes,
-        area=_aspect_ratios(truth.boxes) if by_shape else truth.areas,
+        area=by.measure(truth.boxes) if by else truth.areas,
         iscrowd=truth.crowd,
     )
     detections = objects.load_res(
         np.column_stack([found.images, found.boxes, found.scores, found.classes])
     )
-    if by_shape:
+    if by:
         ids = np.arange(1, len(found.scores) + 1)
-        detections.update_anns(ids=ids, area=_aspect_ratios(found.boxes))
+        detections.update_anns(ids=ids, area=by.measure(found.boxes))
     evaluation = COCOeval(objects, detections, "bbox")
-    evaluation.params.max_dets = [cap] if by_shape else [1, 10, cap]
-    if by_shape:
-        evaluation.params.area_rng = [[low, math.nextafter(end, 0)] for low, end in SHAPES.values()]
-        evaluation.params.area_rng_lbl = list(SHAPES)
+    evaluation.params.max_dets = [cap] if by else [1, 10, cap]
+    if by:
+        evaluation.params.area_rng = [
+            [low, math.nextafter(end, 0)] for low, end in by.ranges.values()
+        ]
+        evaluation.params.area_rng_lbl = list(by.ranges)
     evaluation.evaluate()
     evaluation.accumulate()
     return evaluation
@@ -67,15 +84,9 @@ def ap_by_class(precision: np.ndarray, names: list[str]) -> dict[str, float]:
     return {f"AP-{name}": _mean(precision[:, :, k, 0, -1]) for k, name in enumerate(names)}
 
 
-def ap_by_shape(truth: Truth, found: Detections, cap: int) -> dict[str, float]:
-    """The paper claims its gains on thin objects."""
-    precision, _ = curves(match(truth, found, cap, by_shape=True))
-    return {name: _mean(precision[..., n, -1]) for n, name in enumerate(SHAPES)}
-
-
-def _aspect_ratios(boxes: np.ndarray) -> np.ndarray:
-    sides = boxes[:, 2:].clip(min=1e-9)
-    return sides.max(1) / sides.min(1)
+def ap_by_group(truth: Truth, found: Detections, cap: int, by: Grouping) -> dict[str, float]:
+    precision, _ = curves(match(truth, found, cap, by))
+    return {name: _mean(precision[..., n, -1]) for n, name in enumerate(by.ranges)}
 
 
 def _mean(values: np.ndarray) -> float:

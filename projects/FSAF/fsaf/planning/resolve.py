@@ -64,6 +64,7 @@ def resolve(
     data = data or Summary()
     _set_classes(draft, model_classes(draft, checkpoint, data.class_names, purpose))
     _raise_detection_limit(draft, data)
+    _vote_only_where_possible(draft)
     fit_input_size(draft, request, data, follow_objects=purpose is Purpose.TRAIN)
     if purpose is Purpose.TRAIN:
         if request.own_data:
@@ -128,6 +129,11 @@ def _raise_detection_limit(draft: Draft, data: Summary) -> None:
         draft.choose(key, 100 * math.ceil(1.5 * data.most_objects / 100), reason)
         candidates = "MODEL.RETINANET.TOPK_CANDIDATES_TEST"
         draft.choose(candidates, max(draft[candidates], 10 * draft[key]), reason)
+
+
+def _vote_only_where_possible(draft: Draft) -> None:
+    if draft["MODEL.FSAF.ANCHOR_BASED"] or not draft["MODEL.FSAF.BOX_BINS"]:
+        draft.choose("MODEL.FSAF.BOX_VOTING", False, "Since not every box has binned offsets")
 
 
 def _shorten_cocos_schedule(draft: Draft) -> None:
