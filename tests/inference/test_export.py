@@ -211,6 +211,19 @@ def test_only_plain_pointwise_convolutions_become_matrix_products():
     assert ours.run(None, {"x": x})[0] == pytest.approx(theirs.run(None, {"x": x})[0], abs=1e-5)
 
 
+def test_depthwise_convolutions_and_those_that_cut_patches_stay_in_float():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+        net (float[1, 1, 9, 9] x) => (float[1, 1, 2, 2] y)
+        <float[1, 1, 2, 2] w = {1, 2, -3, 5}, float[1, 1, 1, 1] p = {2}> {
+            [overlapping] a = Conv (x, w)
+            [patches] b = Conv <strides = [2, 2]> (a, w)
+            [pointwise] c = Conv <strides = [1, 1]> (b, p)
+            [shortcut] d = Conv <strides = [2, 2]> (c, p)
+            [depthwise] y = Conv <group = 2> (d, p)
+        }""")
+    assert quantization._kept_in_float(model.graph) == ["patches", "depthwise"]
+
+
 @pytest.mark.slow
 def test_int8_calibrates_on_training_images_and_scores_the_held_out_ones(scenes, tmp_path, capsys):
     data, file = scenes / "train.json", tmp_path / "m.onnx"

@@ -88,13 +88,18 @@ def _fold_constants(graph: onnx.ModelProto, file: Path) -> None:
 
 
 def _kept_in_float(graph: onnx.GraphProto) -> list[str]:
-    """Products of two activations, as in attention, and two kinds of convolution.
+    """Products of two activations, as in attention, and three kinds of convolution.
 
-    Depthwise ones lose the most AP and gain no time. Those that give the scores would give only
-    256 different ones, with many ties.
+    Depthwise ones lose much AP and gain no time, and so do those that cut their input into patches.
+    Those that give the scores would give only 256 different ones, with many ties.
     """
     matrices = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 2}
-    kept = [x.name for x in graph.node if any(a.name == "group" and a.i > 1 for a in x.attribute)]
+    kernels = {tensor.name: list(tensor.dims[2:]) for tensor in graph.initializer}
+    kept = []
+    for conv in (node for node in graph.node if node.op_type == "Conv"):
+        given = {x.name: onnx.helper.get_attribute_value(x) for x in conv.attribute}
+        cuts_patches = given.get("strides", [1, 1]) == kernels.get(conv.input[1]) != [1, 1]
+        kept += [conv.name] * (cuts_patches or given.get("group", 1) > 1)
     kept += [x.name for x in graph.node if x.op_type == "MatMul" and x.input[1] not in matrices]
     makers = {name: node for node in graph.node for name in node.output}
     nodes = [node for node in graph.node if node.op_type == "Sigmoid"]
