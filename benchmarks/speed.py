@@ -31,7 +31,8 @@ from fsaf.runtime import network_dtype
 HERE = Path(__file__).parent
 PEERS = ("RetinaNet", "pycocotools", "YOLO", "RT-DETR")  # A row's fastest sets its speed-ups.
 # The peers that run in a Python of their own, and the module in timed/ that knows each.
-OUTSIDERS = {"MMDetection": "mmdetection", "YOLO26n": "ultralytics", "RT-DETR-L": "ultralytics"}
+OUTSIDERS = {"MMDetection": "mmdetection"}
+OUTSIDERS |= dict.fromkeys(["YOLO26n", "YOLO11l", "RT-DETR-L"], "ultralytics")
 IMAGES_IN_1X = 90_000 * 16
 STEP, TRAINER = "Step, 2 images of 7 boxes", "`train_net.py`, per step of 2 JPEGs"
 SIXTEEN, PREDICTION = "Step, 16 images", "`fsaf.Predictor`, one image"
@@ -66,6 +67,7 @@ def rows(base: Workload) -> Iterator[Row]:
     array, sized = replace(base, height=600, width=800), "prediction.sized"
     yield Row("`--size fast`, a 600×800 array", sized, array, ["YOLO26n", "FSAF, fast"])
     yield Row("`--size accurate`, that array", sized, array, ["RT-DETR-L", "FSAF, accurate"])
+    yield Row("For the plot, that array", sized, array, ["YOLO11l"])
     exports = ["YOLO26n, ONNX", "FSAF, fast, ONNX", "FSAF, fast, ONNX, int8"]
     yield Row("An export, that array", sized, replace(array, device="cpu"), exports)
     yield Row("`fsaf predict --no-draw`, per JPEG", "prediction.folder", base, [*peer, "FSAF"])

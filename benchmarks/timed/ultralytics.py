@@ -17,7 +17,8 @@ def sized(contender: str, workload: Workload) -> list[float]:
     from ultralytics import RTDETR, YOLO
 
     os.chdir(workload.folder)  # where it exports to
-    model: Any = RTDETR("rtdetr-l.yaml") if "RT-DETR" in contender else YOLO("yolo26n.yaml")
+    name = contender.split(",")[0].lower()
+    model: Any = RTDETR("rtdetr-l.yaml") if name == "rt-detr-l" else YOLO(f"{name}.yaml")
     if "ONNX" in contender:  # in the shape that its `predict` gives this image, not as a square
         model = YOLO(model.export(format="onnx", imgsz=(480, 640), simplify=False), task="detect")
     image = workload.array()
