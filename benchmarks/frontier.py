@@ -34,9 +34,9 @@ def main() -> None:
             axes.annotate(name, (point[0], point[1]), (6, 4), textcoords="offset points")
     nano = number_beside("YOLO26n", speed, 1)
     axes.axvline(nano, color="grey", ls=":", label="YOLO26n, whose AP here we do not know")
+    axes.margins(0.2)
     axes.set(xlabel=f"Milliseconds per image; {speed.strip().split(';')[0]}", xlim=(0, None))
     axes.set_ylabel("AP on Aquarium")
-    axes.margins(0.2)
     axes.legend(loc="lower right")
     figure.savefig(DOCS / "images/ap_by_latency.png", dpi=100)
 
