@@ -50,7 +50,7 @@ def test_both_branches_go_through_one_nms():
     for branch in ("anchor-based", "anchor-free"):
         alone = tiny_model(keep_all | BRANCHES[branch]).eval()
         alone.load_state_dict(both.state_dict(), strict=False)
-        boxes, scores, classes, *_ = (x[0].tolist() for x in alone.find_candidates(images, 30))
+        boxes, scores, classes = (x[0].tolist() for x in alone.find_candidates(images, 30)[:3])
         candidates.append([x for x in zip(scores, classes, boxes, strict=True) if x[0] > 0.05])
     joint = nms(candidates[0] + candidates[1], 0.1, 10_000)
     assert all(any(x in found for x in joint) for found in candidates)
@@ -169,6 +169,7 @@ def test_every_model_key_is_tried():
         f"MODEL.{section}.{key}" for section in ("FSAF", "RETINANET") for key in sections[section]
     }
     tried_elsewhere = {"MODEL.FSAF.COMPILE", "MODEL.FSAF.CUDA_GRAPHS", "MODEL.FSAF.CLASS_NAMES"}
+    tried_elsewhere |= {"MODEL.FSAF.BOX_VOTING", "MODEL.FSAF.LAYER_NORM"}  # in files of their own
     assert keys - {*OTHER_VALUES, *FOR_EACH_BRANCH} == tried_elsewhere
     assert behaviour({}) == behaviour({})
 

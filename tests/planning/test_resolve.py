@@ -206,7 +206,7 @@ def test_it_changes_no_input_freezes_its_result_and_gives_the_reasons():
     assert (request.config.dump(), resolved.cfg.is_frozen()) == (before, True)
     assert trained(request).cfg == resolved.cfg
     said = "\n".join(resolved.describe())
-    assert "scaled to 62%: INPUT.MIN_SIZE_TEST 260, INPUT.MAX_SIZE_TEST 380" in said
+    assert "62%, the least allowed: INPUT.MIN_SIZE_TEST 260, INPUT.MAX_SIZE_TEST 380" in said
     assert "For a batch of 16 in place of 4: SOLVER.BASE_LR 0.008, SOLVER.WARMUP_ITERS 15" in said
     assert "To suit 500 images: SOLVER.MAX_ITER 625" in said
 

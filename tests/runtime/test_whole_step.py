@@ -25,6 +25,10 @@ MODELS = {
         "fsaf_R_50_FPN_1x",
     ),
     "plus": ({}, "fsaf_plus_R_50_FPN_1x"),
+    "plus, LayerNorm, voting": (
+        {"MODEL.FSAF.LAYER_NORM": True, "MODEL.FSAF.BOX_VOTING": True},
+        "fsaf_plus_R_50_FPN_1x",
+    ),
 }
 # Large, because the compiler's CPU code comes in two forms, for sums below and above 4096 terms.
 SIZES = [((540, 530), (500, 520)), ((570, 640), (550, 600)), ((630, 540), (610, 530))]

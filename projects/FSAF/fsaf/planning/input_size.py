@@ -60,7 +60,7 @@ def _scale_to_objects(draft: Draft, sizes: "_Sizes", wanted: int) -> bool:
     factor = round(8 * factor) / 8  # in eighths, so that a few more boxes seldom change it
     reason = (
         f"The {measured} pixels at the recipe's input size, and should measure {wanted}, so it "
-        f"is scaled to {factor:.0%}"
+        f"is scaled to {factor:.0%}" + ", the least allowed" * (factor == LEAST_SCALE)
     )
     for key in _FOLLOWERS:
         draft.choose(key, _scaled(draft[key], factor), reason)

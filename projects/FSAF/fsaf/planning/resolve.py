@@ -115,7 +115,7 @@ def _use_our_trainer(draft: Draft, machine: Machine) -> None:
     for name, (key, unstated) in FOR_OUR_TRAINER.items():
         value = draft[f"FSAF_TRAINER.{name}"]
         if value != unstated and not (name == "SAMPLER_TRAIN" and machine.detectron2s_loader):
-            draft.choose(key, value, "The recipe's, for fsaf.Trainer")
+            draft.choose(key, value, "The recipe's training settings")
         draft.settle(f"FSAF_TRAINER.{name}", unstated)
     if machine.detectron2s_loader:
         draft.choose("DATALOADER.SAMPLER_TRAIN", "TrainingSampler", "For Detectron2's loader")

@@ -7,7 +7,7 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
 from torch.nn.functional import group_norm, pad
 
-from . import private, sparse, winograd
+from . import capture, private, sparse, winograd
 
 FLOATS_PER_REGISTER = 16  # with AVX-512
 
@@ -112,8 +112,9 @@ def _avoid_narrow_strides(layer: nn.Conv2d) -> None:
 
 
 def runs_eagerly_on_cpu(x: Tensor) -> bool:
-    """Only then may the work depend on the tensors' values."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    """Only then may the work depend on the values: nothing records it, and the tensor is real."""
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return x.is_cpu and not (recorded or capture.can_capture(x.device)) and type(x) is Tensor
 
 
 def expect_sparse_gradients(layers: nn.Sequential) -> None:

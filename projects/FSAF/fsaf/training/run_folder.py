@@ -32,7 +32,8 @@ def holds_a_run(folder: Path) -> bool:
 def refuse_to_overwrite(folder: Path) -> None:
     if holds_a_run(folder):
         raise UserError(
-            f"{folder} already holds a run. Continue it with --resume, or choose another folder."
+            f"{folder} already holds a run. Continue it with --resume, or choose another folder. "
+            "In a script, those are resume_or_load(resume=True) and cfg.OUTPUT_DIR."
         )
 
 
