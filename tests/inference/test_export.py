@@ -251,6 +251,7 @@ def test_int8_calibrates_on_training_images_and_scores_the_held_out_ones(scenes,
 def test_a_transformer_with_box_voting_exports_in_both_precisions(tmp_path):
     vit = {"MODEL.BACKBONE.NAME": "build_timm_backbone", "MODEL.TIMM.NAME": "test_vit"}
     voting = {"MODEL.FSAF.BOX_BINS": 8, "MODEL.FSAF.BOX_VOTING": True}
+    voting["MODEL.RETINANET.SCORE_THRESH_TEST"] = 0.005  # Untrained boxes are vague, and score low.
     settings = SETTINGS | vit | voting | {"MODEL.FSAF.ANCHOR_BASED": False}
     write_checkpoint(tmp_path / "m.pth", lively(tiny_model(settings)), tiny_config(settings))
     file, images = fsaf.export(tmp_path / "m.pth", tmp_path / "m.onnx"), noise(1, 100, 220)
