@@ -12,6 +12,7 @@ from detectron2.structures import Boxes, pairwise_iou
 
 from fsaf.config import load_config
 from fsaf.data.scenes import Scene, clutter, write_coco
+from fsaf.evaluation.metrics import SHAPES
 
 SIDE, CLASSES, STRIDES = 256, ("block", "ellipse"), (8, 16, 32, 64, 128)
 IMAGES = {"train": 3000, "val": 1200}
@@ -30,9 +31,9 @@ BINS = {
 
 def bin_numbers(boxes: np.ndarray) -> np.ndarray:
     """For boxes as x, y, width and height. The outer bins are open, so each detection has one."""
-    sides = boxes[:, 2:].clip(min=1e-9)
-    by_shape = np.digitize(sides.max(1) / sides.min(1), [2, 4, 10])
-    return np.where(by_shape, 3 + by_shape, np.digitize(np.sqrt(sides.prod(1)), [16, 32, 56]))
+    by_shape = np.digitize(SHAPES.measure(boxes), [2, 4, 10])
+    by_size = np.digitize(np.sqrt(boxes[:, 2:].prod(1)), [16, 32, 56])
+    return np.where(by_shape, 3 + by_shape, by_size)
 
 
 def write(folder: Path) -> None:

@@ -123,10 +123,8 @@ class FSAFHead(nn.Module):
         self, level_logits: Sequence[Tensor], box_features: Sequence[Tensor]
     ) -> CellPredictions:
         """The rest of `forward`, for a caller that needed the outputs of `cls_logits` earlier."""
-        cells, logits = (
-            Cells.of(level_logits, self.strides, self.cell_center),
-            _joined(level_logits),
-        )
+        cells = Cells.of(level_logits, self.strides, self.cell_center)
+        logits = _joined(level_logits)
         box_outputs = _joined([self.box_offsets(x) for x in box_features])
         centerness = None
         if self.centerness is not None:

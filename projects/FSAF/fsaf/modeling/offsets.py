@@ -45,13 +45,13 @@ class BinnedOffsets:
         return (torch.arange(self.bins) * math.log(offset / (1 + offset))).repeat(4)
 
     def decode(self, outputs: Tensor) -> Tensor:
-        # No matrix product, which a caller's autocast would round.
-        return (self._shares(outputs) * self._offsets(outputs)).sum(-1).clamp(min=OFFSET_FLOOR)
+        return self._means(self._shares(outputs))
 
     def spreads(self, outputs: Tensor) -> Tensor:
         """Each offset's standard deviation."""
-        errors = self._offsets(outputs) - self.decode(outputs)[..., None]
-        return (self._shares(outputs) * errors.square()).sum(-1).sqrt().clamp(min=SPREAD_FLOOR)
+        shares = self._shares(outputs)
+        errors = self._offsets(outputs) - self._means(shares)[..., None]
+        return (shares * errors.square()).sum(-1).sqrt().clamp(min=SPREAD_FLOOR)
 
     def loss(self, outputs: Tensor, wanted: Tensor, iou: Tensor) -> Tensor:
         """(N, R): cross-entropy with each wanted offset, shared between its two nearest bins."""
@@ -62,6 +62,10 @@ class BinnedOffsets:
 
     def _shares(self, outputs: Tensor) -> Tensor:
         return outputs.unflatten(-1, (4, self.bins)).softmax(-1)
+
+    def _means(self, shares: Tensor) -> Tensor:
+        # No matrix product, which a caller's autocast would round.
+        return (shares * self._offsets(shares)).sum(-1).clamp(min=OFFSET_FLOOR)
 
     def _offsets(self, like: Tensor) -> Tensor:
         return torch.arange(self.bins, dtype=like.dtype, device=like.device)

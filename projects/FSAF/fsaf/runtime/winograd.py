@@ -33,7 +33,7 @@ def _in_two_dimensions(matrix: Tensor) -> Tensor:
     return torch.kron(matrix.contiguous(), matrix.contiguous()).float()
 
 
-# Rows of _PATCH that end in 1 are nearly exact in bfloat16. The kernel's map takes their factors.
+# Each polynomial of the patch's map is scaled to lead with 1. The kernel's map takes the factors.
 _INTERPOLATION = _evaluation(6).inverse().T
 _FACTORS = torch.cat([_INTERPOLATION[:5, 4], _INTERPOLATION[5, 5:]])[:, None]
 _PATCH = _in_two_dimensions(_INTERPOLATION / _FACTORS)  # (36, 36)
