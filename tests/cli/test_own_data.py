@@ -48,6 +48,14 @@ def test_check_counts_and_lists_and_its_page_keeps_names_as_text(tmp_path, capsy
     assert boxes[4].startswith("left:10.00%;top:10.00%;width:40.00%;height:80.00%")
 
 
+def test_check_plots_boxes_at_the_scale_that_training_chooses(tmp_path):
+    save_image(tmp_path / "data/a.jpg", (1664, 1664))
+    write(tmp_path / "data/a.txt", f"0 0.5 0.5 {28 / 1664} {28 / 1664}")
+    fsaf("check", tmp_path / "data", "--output", "out")
+    # At the recipe's 416 the box measures 7 pixels, and it should measure 14.
+    assert "a shorter side of 832 " in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
 def test_check_lists_every_error_and_training_stops_at_them(tmp_path, capsys):
     data = export("labelimg yolo", SAMPLE, tmp_path / "data")
     write(data / "train/b.1.txt", "9 0.3 0.5 0.4 0.8\n0 30 50 40 80")

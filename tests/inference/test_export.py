@@ -100,7 +100,7 @@ def test_it_is_one_valid_file_of_ir_version_8_with_the_class_names_and_no_paths(
 
 
 def test_the_commands_own_check_fails_on_a_model_that_differs(exported):
-    with pytest.raises(fsaf.UserError, match="repeats only"):
+    with pytest.raises(fsaf.UserError, match="agree on only"):
         export.check(
             (exported / "m.onnx").read_bytes(), load_model(exported / "m.pth", {}).model, False
         )

@@ -19,10 +19,11 @@ from fsaf.checkpoint import Checkpoint
 from fsaf.checkpoint.resnet import from_torchvision
 from fsaf.config import load_config, plain, setting, shipped_configs, users_keys
 from fsaf.data.scale import scale_in_test
-from fsaf.planning import Machine, Purpose, Request, Summary, resolve
+from fsaf.planning import Machine, Purpose, Request, Summary, describe_schedule, resolve
 
 PLUS, PAPER = "fsaf_plus_R_18_small", "fsaf_R_50_FPN_1x"
 SIZE, LIMIT = "INPUT.MIN_SIZE_TEST", "TEST.DETECTIONS_PER_IMAGE"
+COMPILE = "MODEL.FSAF.COMPILE"
 
 
 def data(image=416, small=200, large=200, most=21, classes=("cat", "rare"), shape=1):
@@ -225,6 +226,22 @@ def test_a_limit_on_the_longer_side_makes_room_unless_the_user_set_it_too():
             limit
             == resolve(Request(None, settings), model, None, Purpose.USE).cfg.INPUT.MAX_SIZE_TEST
         )
+
+
+@pytest.mark.parametrize(
+    ("in_training", "asked", "expected"),
+    [("always", {}, "auto"), ("never", {}, "never"), ("always", {COMPILE: "always"}, "always")],
+)
+def test_a_checkpoint_does_not_make_prediction_compile(in_training, asked, expected):
+    model = checkpoint_of(trained(Request(load_config(PLUS), {COMPILE: in_training})))
+    assert setting(resolve(Request(None, asked), model, None, Purpose.USE).cfg, COMPILE) == expected
+
+
+def test_one_of_a_thing_is_not_plural():
+    settings = {"SOLVER.MAX_ITER": 1, "SOLVER.IMS_PER_BATCH": 1}
+    cfg = trained(Request(load_config(PLUS), settings)).cfg
+    assert "for 1 step of 1 image, which is 1 epoch." in describe_schedule(cfg, 1, 1)
+    assert "which is 0.5 epochs." in describe_schedule(cfg, 2, 1)
 
 
 def test_evaluation_under_a_recipe_takes_the_checkpoints_values_but_for_the_users():

@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fsaf
 from fsaf.data import loader
 from fsaf.data.mapper import Mapper
+from fsaf.training.validation import ValidationLoss
 from helpers import edit_json, logged, tiny_config, train
 
 
@@ -49,6 +50,12 @@ def test_the_validation_loss_is_the_models_loss_on_the_validation_images(on_scen
     with EventStorage(), torch.no_grad():
         expected = sum(sum(twin(inputs[n : n + 2]).values()) for n in (0, 2, 4)) / 3
     assert logged(cfg.OUTPUT_DIR)[-1]["validation/total_loss"] == pytest.approx(float(expected))
+
+
+def test_a_validation_loss_that_is_not_finite_is_explained(on_scenes, monkeypatch, caplog):
+    monkeypatch.setattr(ValidationLoss, "__call__", lambda *_: {"total_loss": float("nan")})
+    train(on_scenes)
+    assert "training has diverged. Lower SOLVER.BASE_LR" in caplog.text
 
 
 def test_a_run_validates_on_its_way_by_default(on_scenes):

@@ -45,3 +45,9 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def counted(number: int | str, noun: str) -> str:
+    """Such as "1 step" or "3 boxes", for a message."""
+    ending = "es" if noun.endswith(("s", "x")) else "s"
+    return f"{number} {noun}{ending * (str(number) != '1')}"

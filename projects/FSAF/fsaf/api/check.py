@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from ..config import as_overrides, load_config
+from ..config import load_config
 from ..console import logger, speaking
 from ..data import load_dataset
 from ..errors import UserError
 from ..outputs import owning
+from ..planning import Request, planned_input
 from ..report import REPORT_FILE, describe, problems_of, write_page
 from .options import Settings, output_folder, with_options
 from .train import DEFAULT_CONFIG
@@ -21,12 +22,12 @@ def check(
     Raises `UserError` if the dataset cannot be trained on as it is.
     """
     settings = with_options(settings, output=output)
-    keys = load_config(DEFAULT_CONFIG, as_overrides(settings)).INPUT
+    request = Request(load_config(DEFAULT_CONFIG), settings)
     folder = output_folder(settings.get("OUTPUT_DIR"), "check")
     with owning(folder, "check", [REPORT_FILE]):
         dataset = load_dataset(data)
         logger.info(describe(dataset))
-        write_page(dataset, (keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST), folder / REPORT_FILE)
+        write_page(dataset, planned_input(request, dataset), folder / REPORT_FILE)
     logger.info(f"See {folder / REPORT_FILE}.")
     if errors := sum(problem.severity == "error" for problem in problems_of(dataset)):
         raise UserError(f"Mend the errors above ({errors} in all) before training.")

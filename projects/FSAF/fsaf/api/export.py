@@ -85,7 +85,7 @@ def export(
     with owning(file.parent, "export", [file.name]):
         logger.info("Tracing the model, which can take a minute.")
         graph, compared = to_onnx(network, cfg.INPUT.FORMAT == "RGB", network.test_score_thresh)
-        logger.info(f"In ONNX Runtime it repeats {compared} of PyTorch's detections.")
+        logger.info(f"On test inputs, ONNX Runtime and PyTorch agree on {compared} detections.")
         graph = _quantized(graph, data, file) if data else graph
         threshold = UNVALIDATED_THRESHOLD if threshold is None else threshold
         onnx.helper.set_model_props(graph, export_metadata(cfg, threshold, _history(checkpoint)))

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ..console import Progress, logger, speaking
-from ..errors import Interrupted, UserError, some_of
+from ..errors import Interrupted, UserError, counted, some_of
 from ..files import atomic_write
 from ..inference import Predictor
 from ..inference.labels import FORMATS, stale_labels, writing_labels
@@ -192,7 +192,7 @@ class PredictionJob:
 
     def _conclude(self, unit: str) -> None:
         file, stop = self._folder / PREDICTIONS, self._stopped_by
-        count = f"{self._images} {unit}{'s' * (self._images != 1)}"
+        count = counted(self._images, unit)
         kept = f"{file} holds the first {count}." if self._images else "Nothing was written."
         if isinstance(stop, KeyboardInterrupt):
             number = (stop if isinstance(stop, Interrupted) else Interrupted()).number
@@ -204,7 +204,7 @@ class PredictionJob:
             places = [file, *[self._folder / DRAWN] * self._draw]
             places += [self._folder / LABELS] * bool(self._format)
             logger.info(
-                f"Found {self._objects} objects with a score above "
+                f"Found {counted(self._objects, 'object')} with a score above "
                 f"{self._predictor.threshold:.2f} in {count}. See {some_of(places)}."
             )
         if self._results.unreadable:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import PathHandler, get_cache_dir
 
 from ..errors import UserError
 from ..files import atomic_write
+from ..path_manager import PathManager
 from .reading import read_checkpoint
 
 PREFIX = "hf://"

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.utils.file_io import PathManager
 
 from ..console import logger
 from ..errors import UserError, some_of
 from ..files import write_bytes
+from ..path_manager import PathManager
 from .conventions import guess_conventions
 from .reading import FORMAT_VERSION, read_checkpoint
 from .value import Checkpoint

@@ -9,8 +9,8 @@ from typing import Any
 import detectron2
 import yaml
 from detectron2.config import CfgNode, get_cfg
-from detectron2.utils.file_io import PathManager
 
+from ..path_manager import PathManager
 from .values import flatten, plain, setting
 from .yaml_files import read_yaml
 

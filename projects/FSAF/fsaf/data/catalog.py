@@ -40,7 +40,7 @@ def register_split(dataset: Dataset, wanted: str, classes: list[str]) -> str:
             f"{dataset.path} has boxes of {some_of(sorted(used))}, but the model knows only "
             f"{some_of(classes, 10)}. Rename those classes, or train on data that has them."
         )
-    DatasetCatalog.register(name, lambda: _records(split, classes))
+    DatasetCatalog.register(name, lambda: as_records(split, classes))
     MetadataCatalog.get(name).set(
         thing_classes=classes,
         evaluator_type="coco",
@@ -62,7 +62,7 @@ def _mark_difficult_as_crowd(name: str, split: Split, classes: list[str]) -> Non
 
 
 @paused_garbage_collection()
-def _records(split: Split, class_names: list[str]) -> list[Record]:
+def as_records(split: Split, class_names: list[str]) -> list[Record]:
     index = {name: number for number, name in enumerate(class_names)}
     corners = BoxMode.XYXY_ABS
     return [

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from ..console import logger
-from ..errors import UserError
+from ..errors import UserError, counted
 from .checks import check
 from .reading import read_any
 from .records import Problem, Split
@@ -51,8 +51,9 @@ class Dataset:
         if name not in self._announced:
             self._announced.add(name)
             where = f"{self.path}, {name}" if len(self.splits) > 1 else self.path
-            boxes = sum(len(image.annotations) for image in split.images)
-            logger.info(f"{where}: {len(split.images)} images and {boxes} boxes in {self.format}.")
+            images = counted(len(split.images), "image")
+            boxes = counted(sum(len(image.annotations) for image in split.images), "box")
+            logger.info(f"{where}: {images} and {boxes} in {self.format}.")
             _count(split.problems)
         return split
 

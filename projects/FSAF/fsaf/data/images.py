@@ -13,14 +13,12 @@ import numpy as np
 import pillow_heif
 import simplejpeg
 import torch
-from detectron2.utils.file_io import PathManager
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from ..errors import UserError
+from ..path_manager import PathManager
 from .pixels import as_seen, pillow_pixels, upright
-
-PathManager.set_logging(False)  # iopath 0.1.9's telemetry does nothing but print a traceback.
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),

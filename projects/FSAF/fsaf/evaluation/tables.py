@@ -6,10 +6,10 @@ import msgspec
 import numpy as np
 from detectron2.data import MetadataCatalog
 from detectron2.structures import BoxMode
-from detectron2.utils.file_io import PathManager
 
 from ..data.catalog import Record
 from ..data.sources import records_of
+from ..path_manager import PathManager
 
 
 class Detections(NamedTuple):

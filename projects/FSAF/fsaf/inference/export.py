@@ -210,8 +210,8 @@ def check(content: bytes, model: FSAF, rgb: bool) -> int:
     # Scores that differ by rounding can swap places at the cap, or in NMS.
     if agreeing < 0.95 * total:
         raise UserError(
-            f"In ONNX Runtime the export repeats only {agreeing} of "
-            f"{total} detections, so it was not written. Upgrade onnxruntime and onnxscript."
+            f"ONNX Runtime and PyTorch agree on only {agreeing} of {total} detections, so the "
+            "export was not written. Upgrade onnxruntime and onnxscript."
         )
     return agreeing
 

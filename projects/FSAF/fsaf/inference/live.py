@@ -10,7 +10,7 @@ from itertools import count
 import av
 import cv2
 
-from ..errors import UserError
+from ..errors import UserError, counted
 from .video import MILLISECOND, USUAL_RATE, Frame
 
 # A frame may wait this long, so that a hiccup or a burst from the network drops none.
@@ -38,7 +38,7 @@ class Camera:
         for number in count():
             works, bgr = self._capture.read()
             if not works:
-                raise UserError(f"Camera {self._number} stopped after {number} frames.")
+                raise UserError(f"Camera {self._number} stopped after {counted(number, 'frame')}.")
             now = time.monotonic()
             started = started or now
             yield Frame(bgr, number, Fraction(now - started), 1 / self.rate)

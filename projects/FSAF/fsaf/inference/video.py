@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import av
 import numpy as np
 
-from ..errors import UserError
+from ..errors import UserError, counted
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"),
@@ -89,7 +89,8 @@ class Video:
         cut = isinstance(self._source, Path) and _is_cut_short(self._source)
         if cut or (self._broken and not self.is_live):
             how = "it ends early" if cut else "a part cannot be decoded"
-            raise UserError(f"{self._name} is damaged: {how}. It gave {last.number + 1} frames.")
+            frames = counted(last.number + 1, "frame")
+            raise UserError(f"{self._name} is damaged: {how}. It gave {frames}.")
 
     def _decoded(self) -> Iterator[Any]:
         streams, begun = [x for x in (self._stream, self.sound_stream) if x], False

@@ -1,7 +1,7 @@
 """Decides every setting of a job. Start at `resolve`; `prepare` reads what it needs."""
 
 from .draft import Request, Resolved
-from .prepare import Plan, prepare_evaluation, prepare_program, prepare_training
+from .prepare import Plan, planned_input, prepare_evaluation, prepare_program, prepare_training
 from .resolve import Machine, Purpose, resolve
 from .schedule import describe_schedule
 from .summary import Summary
@@ -14,6 +14,7 @@ __all__ = [
     "Resolved",
     "Summary",
     "describe_schedule",
+    "planned_input",
     "prepare_evaluation",
     "prepare_program",
     "prepare_training",

@@ -11,14 +11,17 @@ from ..checkpoint import Checkpoint, open_checkpoint, resumable_checkpoint
 from ..config import setting
 from ..console import logger
 from ..data import Dataset
+from ..data.catalog import as_records
 from ..data.holdout import HOLDOUT, History, HoldOut, hold_out, unseen
 from ..data.records import Split
-from ..data.sources import Data, Reader
+from ..data.sources import Data, Reader, Source
+from ..errors import counted
 from .draft import Draft, Request, Resolved
+from .input_size import fit_input_size
 from .requirements import check_device
 from .resolve import Machine, Purpose, model_classes, resolve
 from .start import starting_point
-from .summary import Summary, summarize
+from .summary import MOST_IMAGES_MEASURED, Summary, summarize
 
 
 @dataclass
@@ -142,6 +145,18 @@ def prepare_evaluation(
     return Plan(request, checkpoint, data, summary, Purpose.USE, Machine())
 
 
+def planned_input(request: Request, dataset: Dataset) -> CfgNode:
+    """The INPUT keys as training would fit them to a dataset, which may hold errors."""
+    draft = starting_point(request, None, Purpose.TRAIN)
+    readable = (x for x in dataset.splits.get("train", Split()).images if x.digest)
+    if images := [x for x in readable if any(not a.crowd for a in x.annotations)]:
+        sample = Split(images[:: len(images) // MOST_IMAGES_MEASURED + 1])
+        names = sorted({a.label for image in sample.images for a in image.annotations})
+        data = Data({"": Source("", as_records(sample, names), {})}, {})
+        fit_input_size(draft, request, summarize(data, names, True), follow_objects=True)
+    return draft["INPUT"]
+
+
 def _read(
     reader: Reader,
     draft: Draft,
@@ -175,7 +190,8 @@ def _hold_out(dataset: Dataset, checkpoint: Checkpoint | None) -> HoldOut | None
             "There is no validation split, nor an unseen image to spare: no AP is measured."
         )
         return None
-    logger.info(f"There is no validation split. Holding out {len(parts.val.images)} images.")
+    held_out = counted(len(parts.val.images), "image")
+    logger.info(f"There is no validation split. Holding out {held_out}.")
     if parts.with_twins:
         logger.warning(
             f"Nearly all the images show one scene, so {parts.with_twins} of those still have a "

@@ -8,7 +8,7 @@ from detectron2.engine import DefaultTrainer
 from ..config import SCHEDULE_KEYS, differences, setting
 from ..data.augmentation import usual_pixels
 from ..data.scale import WHOLE_UP_TO, tile_side
-from ..errors import UserError
+from ..errors import UserError, counted
 from .draft import Draft
 from .summary import Summary
 
@@ -52,7 +52,7 @@ def fit_schedule(draft: Draft, data: Summary, processes: int, fine_tuning: bool 
         draft.settle("SOLVER.FINE_TUNING_LR_FACTOR", 1.0)  # It has had its effect.
 
     steps = _fit_length(draft, data.train_images, growth)
-    reason, stretch = f"To fit a run of {steps} steps", 1.0
+    reason, stretch = f"To fit a run of {counted(steps, 'step')}", 1.0
     if "STEPS" in tuned and reference.MAX_ITER:
         stretch = steps / reference.MAX_ITER
     elif max(solver.STEPS, default=0) >= steps:  # The last goes where the paper has it.
@@ -75,12 +75,13 @@ def fit_schedule(draft: Draft, data: Summary, processes: int, fine_tuning: bool 
 
 def _fit_length(draft: Draft, images: int, growth: float) -> int:
     solver = draft["SOLVER"]
-    shown, reason = solver.EPOCHS * images, f"For {solver.EPOCHS} epochs of {images} images"
+    shown = solver.EPOCHS * images
+    reason = f"For {counted(solver.EPOCHS, 'epoch')} of {counted(images, 'image')}"
     if solver.EPOCHS < 0:
         enough = ENOUGH_STEPS * solver.IMS_PER_BATCH / growth
         most = MOST_EPOCHS * images * _worth_of_an_image(draft["INPUT"])
         shown = min(max(enough, LEAST_EPOCHS * images), most)
-        reason = f"To suit {images} images"
+        reason = f"To suit {counted(images, 'image')}"
     lengths = [solver.MAX_ITER, math.ceil(shown / solver.IMS_PER_BATCH)]
     draft.settle("SOLVER.MAX_ITER", min(length for length in lengths if length), reason)
     draft.settle("SOLVER.EPOCHS", 0)
@@ -123,7 +124,7 @@ def describe_schedule(cfg: CfgNode, images: int, processes: int) -> str:
         size < own
     )
     split = f" ({' × '.join(parts)} × {size})" if parts else ""
-    epochs = solver.MAX_ITER * solver.IMS_PER_BATCH / images
+    epochs = f"{solver.MAX_ITER * solver.IMS_PER_BATCH / images:.3g}"
 
     decay = "falls along a cosine"
     if solver.LR_SCHEDULER_NAME == FLAT_LINEAR:
@@ -131,12 +132,12 @@ def describe_schedule(cfg: CfgNode, images: int, processes: int) -> str:
     elif solver.LR_SCHEDULER_NAME == "WarmupMultiStepLR":
         milestones = " and ".join(str(step) for step in solver.STEPS if step < solver.MAX_ITER)
         decay = f"is multiplied by {solver.GAMMA:g} at {milestones}" if milestones else "stays"
-    period = cfg.TEST.EVAL_PERIOD
-    when = f"every {period} steps" if 0 < period < solver.MAX_ITER else "at the end"
+    warm_up, period = counted(solver.WARMUP_ITERS, "step"), cfg.TEST.EVAL_PERIOD
+    when = f"every {counted(period, 'step')}" if 0 < period < solver.MAX_ITER else "at the end"
     patience = f", until {solver.PATIENCE} in a row bring no better AP" * bool(solver.PATIENCE)
     return (
-        f"Training for {solver.MAX_ITER} steps of {solver.IMS_PER_BATCH} images{split}, "
-        f"which is {epochs:.3g} epochs.\n"
-        f"The learning rate rises to {solver.BASE_LR:.3g} in {solver.WARMUP_ITERS} steps, "
+        f"Training for {counted(solver.MAX_ITER, 'step')} of "
+        f"{counted(solver.IMS_PER_BATCH, 'image')}{split}, which is {counted(epochs, 'epoch')}.\n"
+        f"The learning rate rises to {solver.BASE_LR:.3g} in {warm_up}, "
         f"then {decay}." + f" Validation comes {when}{patience}." * bool(cfg.DATASETS.TEST)
     )

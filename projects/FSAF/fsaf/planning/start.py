@@ -81,6 +81,8 @@ def _as_trained(draft: Draft, checkpoint: Checkpoint) -> None:
             draft.inherit(key, value, "" if quiet else f"As {checkpoint.source} was trained")
     if checkpoint.config.TEST.AUG.ENABLED:
         draft.inherit("TEST.AUG.ENABLED", True, f"As {checkpoint.source} was trained")
+    if checkpoint.config.MODEL.FSAF.COMPILE == "always":  # Few predictions repay those minutes.
+        draft.inherit("MODEL.FSAF.COMPILE", "auto")
     draft.own |= {"TEST.DETECTIONS_PER_IMAGE"} & {*checkpoint.config.EXPLICIT_KEYS}
 
 

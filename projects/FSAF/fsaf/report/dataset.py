@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from detectron2.config import CfgNode
 from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 from tabulate import tabulate
@@ -12,6 +13,7 @@ from tabulate import tabulate
 from ..data import Dataset, read_image
 from ..data.catalog import class_names_in
 from ..data.records import LabelledImage, Problem
+from ..data.scale import scale_in_test
 from ..modeling.structures import level_number
 from .page import MOST_BOXES_DRAWN, as_png, place_of, render, thumbnail
 
@@ -55,8 +57,8 @@ def describe(dataset: Dataset) -> str:
     )
 
 
-def write_page(dataset: Dataset, input_sizes: tuple[int, int], file: Path) -> None:
-    """`input_sizes` are the shorter and the greatest longer side to which images are resized."""
+def write_page(dataset: Dataset, keys: CfgNode, file: Path) -> None:
+    """Boxes are plotted at the scale that these INPUT keys give."""
     readable = {k: [x for x in v.images if x.digest] for k, v in dataset.splits.items()}
     counts, problems = _counts(dataset), problems_of(dataset)
     hues = {name: round(360 * (index * 0.618 % 1)) for index, name in enumerate(counts)}
@@ -76,8 +78,8 @@ def write_page(dataset: Dataset, input_sizes: tuple[int, int], file: Path) -> No
         problems=problems[:MOST_PROBLEMS_ON_PAGE],
         more_problems=max(0, len(problems) - MOST_PROBLEMS_ON_PAGE),
         samples=samples,
-        input_sizes=input_sizes,
-        plot=_sizes_plot([x for images in readable.values() for x in images], *input_sizes),
+        input_sizes=(keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST),
+        plot=_sizes_plot([x for images in readable.values() for x in images], keys),
     )
 
 
@@ -88,11 +90,11 @@ def _sample(image: LabelledImage) -> dict[str, Any]:
     return {"name": Path(image.file).name, "jpeg": jpeg, "boxes": boxes}
 
 
-def _sizes_plot(images: list[LabelledImage], shorter: int, longer: int) -> bytes:
+def _sizes_plot(images: list[LabelledImage], keys: CfgNode) -> bytes:
     sides = [
         ((a.box[2] - a.box[0]) * scale, (a.box[3] - a.box[1]) * scale)
         for x in images
-        for scale in [min(shorter / min(x.width, x.height), longer / max(x.width, x.height))]
+        for scale in [scale_in_test(keys, x.height, x.width)]
         for a in x.annotations
     ]
     width, height = np.array(sides).reshape(-1, 2).T

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..errors import counted
 from ..files import write_text
 
 MOST_BOXES_DRAWN = 500
@@ -20,6 +21,7 @@ MOST_BOXES_DRAWN = 500
 def render(template: str, file: Path, **values: Any) -> None:
     templates = Environment(loader=PackageLoader("fsaf.report", "templates"), autoescape=True)
     templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    templates.filters["counted"] = counted
     write_text(file, templates.get_template(template).render(**values))
 
 

@@ -26,7 +26,7 @@ from ..data import build_test_loader, build_train_loader, source_of
 from ..data.augmentation import usual_pixels
 from ..data.holdout import HOLDOUT, write_hold_out
 from ..data.loader import TrainingBatches
-from ..errors import Interrupted
+from ..errors import Interrupted, counted
 from ..evaluation import Evaluator
 from ..files import write_text
 from ..inference import as_detector
@@ -184,7 +184,8 @@ class Trainer(DefaultTrainer):
                 self._announce()
                 self._take_steps()
             except Interrupted as stop:
-                kept = f"It has saved {self._saved_steps} steps, and goes on with --resume."
+                saved = counted(self._saved_steps, "step")
+                kept = f"It has saved {saved}, and goes on with --resume."
                 raise Interrupted(f"The run in {folder} stopped. {kept}", stop.number) from None
             if main:
                 write_report(folder, run_folder.evaluation_folders(cfg), best=self.validation.best)

@@ -188,6 +188,11 @@ class Validation(HookBase):
         loss = f"  loss {losses['total_loss']:.3f}" if losses else ""
         when = f"after step {done}" if done else "of the starting weights"
         logger.info(f"Validation {when}: {summary(results)}{loss}")
+        if not math.isfinite(losses.get("total_loss", 0)):
+            logger.warning(
+                "The validation loss is not finite, so training has diverged. Lower "
+                "SOLVER.BASE_LR, or start from pretrained MODEL.WEIGHTS."
+            )
         write_results(results, self._folder)
 
     def _keep_if_best(self, done: int, results: Results) -> None:

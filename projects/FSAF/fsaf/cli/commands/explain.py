@@ -9,7 +9,7 @@ from ...console import logger
 from ...data import load_dataset
 from ...data.mapper import Mapper
 from ...data.sources import Reader
-from ...errors import UserError
+from ...errors import UserError, counted
 from ...inference import Predictor
 from ...modeling.settings import check_model_settings
 from ...outputs import owning
@@ -26,7 +26,7 @@ def run(args: Namespace) -> None:
     entry = Mapper(cfg, training=False).with_objects(_record(args, predictor.class_names))
     name, boxes = Path(entry["file_name"]).name, len(entry["instances"])
     if args.object > boxes:
-        raise UserError(f"--object is {args.object}, but {name} has {boxes} boxes.")
+        raise UserError(f"--object is {args.object}, but {name} has {counted(boxes, 'box')}.")
     entry["instances"] = entry["instances"][args.object - 1]
     label = predictor.class_names[entry["instances"].gt_classes.item()]
     title = f"Object {args.object} of {name} ({label}) trains on the level where its cost is least"
