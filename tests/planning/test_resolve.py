@@ -237,6 +237,26 @@ def test_a_checkpoint_does_not_make_prediction_compile(in_training, asked, expec
     assert setting(resolve(Request(None, asked), model, None, Purpose.USE).cfg, COMPILE) == expected
 
 
+@pytest.mark.parametrize(
+    ("summary", "settings", "share"),
+    [
+        (data(small=14, large=120), {}, 0.4),
+        (data(small=14, large=140), {}, 0),  # The random crop measures 256.
+        (data(small=14, large=140), {"INPUT.MOSAIC": 0.4}, 0.4),
+        (data(image=4000, small=12, large=12), {}, 0),
+        (data(small=14, large=120), {"INPUT.WINDOW": 0}, 0),
+    ],
+)
+def test_mosaics_are_for_small_objects_in_images_without_tiles(summary, settings, share):
+    cfg = trained(Request(load_config("fsaf_plus_accurate"), settings), summary).cfg
+    assert share == cfg.INPUT.MOSAIC
+
+
+def test_mosaics_without_a_random_crop_are_refused():
+    with pytest.raises(fsaf.UserError, match=r"Set INPUT\.WINDOW too"):
+        trained(Request(load_config(PAPER), {"INPUT.MOSAIC": 0.5}))
+
+
 def test_one_of_a_thing_is_not_plural():
     settings = {"SOLVER.MAX_ITER": 1, "SOLVER.IMS_PER_BATCH": 1}
     cfg = trained(Request(load_config(PLUS), settings)).cfg

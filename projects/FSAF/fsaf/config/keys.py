@@ -70,6 +70,9 @@ def add_keys(cfg: CfgNode) -> None:
     cfg.EXPLICIT_KEYS = []  # those that the user set
     cfg.INPUT.COLOR_JITTER = CfgNode({"BRIGHTNESS": 0.0, "CONTRAST": 0.0, "SATURATION": 0.0})
     cfg.INPUT.WINDOW = 0
+    cfg.INPUT.STRETCH = 0.0
+    cfg.INPUT.MOSAIC = 0.0
+    cfg.INPUT.MIXUP = 0.0
     cfg.INPUT.TILE = -1  # follows the window
     cfg.INPUT.ENLARGE = True
     cfg.INPUT.SMALL_OBJECT_SIZE = 0

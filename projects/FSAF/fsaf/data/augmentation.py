@@ -42,9 +42,19 @@ class ResizeToScale(Resize):
             super().__init__(keys.MIN_SIZE_TRAIN, keys.MAX_SIZE_TRAIN, keys.MIN_SIZE_TRAIN_SAMPLING)
         else:
             super().__init__(keys.MIN_SIZE_TEST, keys.MAX_SIZE_TEST, "choice")
-        self._keys = keys
+        self._keys, self._stretch = keys, keys.STRETCH * training
 
     def get_transform(self, image: np.ndarray) -> T.Transform:
+        resize = self._to_scale(image)
+        if not self._stretch:
+            return resize
+        # Here, and not as a step of its own, so that the image is resampled only once.
+        factors = np.random.uniform(1 - self._stretch, 1 + self._stretch, 2)
+        height, width = image.shape[:2]
+        sides = resize.apply_coords(np.array([[width, height]], float))[0] * factors
+        return _Resizing(height, width, *(max(1, round(side)) for side in sides[::-1]))
+
+    def _to_scale(self, image: np.ndarray) -> T.Transform:
         plain, factor = super().get_transform(image), correction(self._keys, *image.shape[:2])
         if factor == 1 or not isinstance(plain, T.ResizeTransform):
             return plain
@@ -54,17 +64,17 @@ class ResizeToScale(Resize):
 
 
 class Window(T.Augmentation):
-    """A square cut from the resized image, most often around one of its objects.
+    """A random crop of the resized image, most often around one of its objects.
 
     A step then costs the same at any scale, needs no padding, and sees objects however sparse.
     """
 
-    def __init__(self, side: int) -> None:
-        self.side = side
+    def __init__(self, width: int, height: int) -> None:
+        self.size = width, height
 
     def get_transform(self, image: np.ndarray, boxes: np.ndarray) -> T.Transform:
         whole = np.array(image.shape[1::-1])
-        size = np.minimum(whole, self.side)
+        size = np.minimum(whole, self.size)
         corner = np.random.randint(whole - size + 1)
         if len(boxes) and np.random.rand() < SHARE_AROUND_OBJECTS:
             box = boxes[np.random.randint(len(boxes))]
@@ -96,18 +106,20 @@ def spare_reduction(keys: CfgNode, height: int, width: int) -> int:
         return 1
     shorter, longer = sorted([height, width])
     spare = max(shorter / max(keys.MIN_SIZE_TRAIN), longer / keys.MAX_SIZE_TRAIN)
-    spare /= correction(keys, height, width)
+    spare /= correction(keys, height, width) * (1 + keys.STRETCH)
     spare *= min(keys.CROP.SIZE) if keys.CROP.ENABLED else 1
     return max(factor for factor in (1, 2, 4, 8) if factor <= max(spare, 1))
 
 
-def build_augmentations(keys: CfgNode, training: bool) -> list[T.Augmentation]:
+def build_augmentations(
+    keys: CfgNode, training: bool, window: tuple[int, int] | None = None
+) -> list[T.Augmentation]:
     if not training:
         return [ResizeToScale(keys, training)]
     steps = [T.RandomCrop(keys.CROP.TYPE, keys.CROP.SIZE)] if keys.CROP.ENABLED else []
     steps.append(ResizeToScale(keys, training))
     if keys.WINDOW:
-        steps.append(Window(keys.WINDOW))
+        steps.append(Window(*window or (keys.WINDOW, keys.WINDOW)))
     for direction in ("horizontal", "vertical"):
         if keys.RANDOM_FLIP in (direction, "both"):
             horizontal = direction == "horizontal"

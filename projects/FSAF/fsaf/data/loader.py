@@ -1,10 +1,11 @@
-"""Data loaders. A training batch depends on the seed and the step alone, so a run can resume."""
+"""Data loaders. A training batch depends on the config and the step alone, so a run can resume."""
 
 import itertools
 import secrets
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
@@ -24,12 +25,13 @@ from ..runtime import own_numpy_generator
 from .batching import PIXELS_PER_BATCH, equal_batches
 from .catalog import Record
 from .mapper import Mapper
+from .mixing import images_in_input, mix, mixed_steps
 from .sources import images_to_learn_from, source_of
 from .workers import Loader
 
 SAMPLERS = ("TrainingSampler", "RepeatFactorTrainingSampler", "ObjectSampler")
 BACKGROUND_WORTH = 0.3  # in objects of an average class
-Draw = tuple[int, tuple[int, ...]]  # an image's index, and the seed of its augmentation
+Draw = tuple[list[int], tuple[int, ...]]  # one input's images, and the seed of its augmentation
 
 
 class TrainingBatches:
@@ -48,6 +50,9 @@ class TrainingBatches:
             )
         elif cfg.DATALOADER.SAMPLER_TRAIN == "ObjectSampler":
             self._repeats = repeats_by_objects(records)
+        self._keys, self._mixed_steps = cfg.INPUT, mixed_steps(cfg, len(records))
+        repeats = torch.ones(len(records)) if self._repeats is None else self._repeats
+        self._summed_repeats = repeats.double().cumsum(0).numpy()
 
     def __iter__(self) -> Iterator[list[Draw]]:
         if self._repeats is None:
@@ -56,7 +61,15 @@ class TrainingBatches:
             order = RepeatFactorTrainingSampler(self._repeats, seed=self.seed)
         batches = enumerate(GroupedBatchSampler(order, self._groups, self._size))
         for step, batch in itertools.islice(batches, self.start, None):
-            yield [(index, (self.seed, step, comm.get_rank(), n)) for n, index in enumerate(batch)]
+            place = self.seed, step, comm.get_rank()
+            chance = np.random.default_rng(place)
+            yield [([x, *self._partners(step, chance)], (*place, n)) for n, x in enumerate(batch)]
+
+    def _partners(self, step: int, chance: np.random.Generator) -> list[int]:
+        """The images to mix one with, each as likely as it is in the sampler."""
+        count = images_in_input(self._keys, chance) - 1 if step in self._mixed_steps else 0
+        points = chance.random(count) * self._summed_repeats[-1]
+        return self._summed_repeats.searchsorted(points).tolist()
 
 
 def repeats_by_objects(records: list[Record]) -> torch.Tensor:
@@ -74,14 +87,14 @@ def repeats_by_objects(records: list[Record]) -> torch.Tensor:
 
 
 class _Augmented(Dataset[Record]):
-    def __init__(self, records: list[Record], mapper: Mapper) -> None:
+    def __init__(self, cfg: CfgNode, records: list[Record]) -> None:
         self._records = DatasetFromList(records, copy=False)  # one buffer, which workers share
-        self._mapper = mapper
+        self._mapper, self._side = Mapper(cfg, training=True), cfg.INPUT.WINDOW
 
     def __getitem__(self, draw: Draw) -> Record:
-        index, seed = draw
+        indices, seed = draw
         with own_numpy_generator(seed):  # Detectron2's augmentations draw from the global one.
-            return self._mapper(self._records[index])
+            return mix([self._records[index] for index in indices], self._mapper, self._side)
 
 
 def training_records(cfg: CfgNode) -> list[Record]:
@@ -95,8 +108,7 @@ def test_records(cfg: CfgNode, entry: str) -> list[Record]:
 
 def build_train_loader(cfg: CfgNode) -> DataLoader[Record]:
     records = training_records(cfg)
-    images = _Augmented(records, Mapper(cfg, training=True))
-    return Loader(cfg, images, TrainingBatches(cfg, records), _batch_bytes(cfg))
+    return Loader(cfg, _Augmented(cfg, records), TrainingBatches(cfg, records), _batch_bytes(cfg))
 
 
 def _batch_bytes(cfg: CfgNode) -> int:

@@ -44,10 +44,11 @@ class Mapper:
         resize = self._resizing(np.broadcast_to(0, size))
         return (resize.new_h, resize.new_w) if isinstance(resize, T.ResizeTransform) else size
 
-    def with_objects(self, record: Record) -> Record:
+    def with_objects(self, record: Record, window: tuple[int, int] | None = None) -> Record:
         """The input along with its "instances", which leave out crowds.
 
         Outside training, of an image that needs tiles it gives the one around the first object.
+        In training, `window` is a width and height to crop in place of INPUT.WINDOW's.
         """
         reduction = 1
         if self.training and "height" in record:
@@ -59,7 +60,10 @@ class Mapper:
         if bgr.shape[:2] != (record.get("height"), record.get("width")):
             boxes /= reduction
         sample = T.AugInput(self._in_channel_order(bgr), boxes=boxes)
-        self.augmentations(sample)
+        if window:
+            T.AugmentationList(build_augmentations(self._keys, self.training, window))(sample)
+        else:
+            self.augmentations(sample)
         is_cut = self.training and self._keys.WINDOW > 0
         if not self.training and needs_tiles(self._keys, *sample.image.shape[:2]):
             first = sample.boxes[0] if objects else np.zeros(4)

@@ -46,6 +46,19 @@ def fit_input_size(draft: Draft, request: Request, data: Summary, follow_objects
         _make_room_for_large_objects(draft, sizes, for_tiny_objects)
 
 
+def fit_mosaics(draft: Draft, data: Summary) -> None:
+    """Once the input size is settled, turn them off where they would harm or only cost time."""
+    keys, sizes = draft["INPUT"], _object_sizes(draft, data)
+    if not keys.WINDOW:
+        draft.choose("INPUT.MOSAIC", 0.0, "Since a mosaic is made of random crops")
+        if keys.MOSAIC:
+            raise UserError("INPUT.MOSAIC needs a random crop. Set INPUT.WINDOW too, or neither.")
+    elif sizes and sizes.usual > keys.WINDOW / 2:
+        draft.choose("INPUT.MOSAIC", 0.0, "Since a part of a mosaic would cut the usual object")
+    elif sizes and needs_tiles(keys, 0, round(sizes.longer_side)):
+        draft.choose("INPUT.MOSAIC", 0.0, "Since a mosaic of such large images loads slowly")
+
+
 def _scale_to_objects(draft: Draft, sizes: "_Sizes", wanted: int) -> bool:
     """Returns whether tiny objects called for more than the usual limits allow."""
     window, with_detail = draft["INPUT.WINDOW"], max(1, 1 / sizes.scale)
@@ -129,6 +142,7 @@ class _Sizes(NamedTuple):
 
     small: float  # the root of the area that nine tenths of each class exceed
     tiny: float  # that of the usual object of the smallest class, or of the smallest quarter
+    usual: float  # the longer side of the median object
     large: float  # the longer side that nine tenths of each class stay under
     scale: float  # by which the usual image is resized
     longer_side: float  # of the usual image
@@ -146,6 +160,7 @@ def _object_sizes(draft: Draft, data: Summary) -> _Sizes | None:
     # A stray label or two must not put a whole dataset in tiles.
     medians = [np.median(own) for own in roots if len(own) >= min(5, 0.1 * len(sides))]
     tiny = min([*medians, np.percentile(np.concatenate(roots), 25)])
+    usual = np.median(sides.max(1))
     large = max(np.percentile(own.max(1), 90) for own in by_class)
     longer_side = np.median(scales * data.image_sides[:, 1])
-    return _Sizes(*map(float, (small, tiny, large, np.median(scales), longer_side)))
+    return _Sizes(*map(float, (small, tiny, usual, large, np.median(scales), longer_side)))

@@ -47,6 +47,9 @@ def _training_requirements(cfg: CfgNode) -> dict[str, Requirement]:
         ),
         **{f"INPUT.COLOR_JITTER.{key}": FRACTION for key in cfg.INPUT.COLOR_JITTER},
         "INPUT.WINDOW": NOT_NEGATIVE,
+        "INPUT.STRETCH": (lambda share: 0 <= share < 1, "0 or more, and under 1"),
+        "INPUT.MOSAIC": FRACTION,
+        "INPUT.MIXUP": FRACTION,
         "INPUT.SMALL_OBJECT_SIZE": NOT_NEGATIVE,
         "INPUT.MIN_SIZE_TRAIN_SAMPLING": one_of(["choice", "range"]),
         "INPUT.MIN_SIZE_TRAIN": (

@@ -17,7 +17,7 @@ from ..checkpoint import Checkpoint, class_names_in, keeps_its_head
 from ..config import FOR_OUR_TRAINER
 from ..errors import UserError, some_of
 from .draft import Draft, Request, Resolved
-from .input_size import fit_input_size
+from .input_size import fit_input_size, fit_mosaics
 from .requirements import check_for_prediction, check_for_training
 from .schedule import fit_schedule, scale_to_processes
 from .start import DEFAULT_EPOCHS, Purpose, starting_point
@@ -73,6 +73,7 @@ def resolve(
             _keep_a_gpu_fed(draft)
         scale_to_processes(draft, machine.processes)
     if purpose is not Purpose.USE:
+        fit_mosaics(draft, data)
         gentle = purpose is Purpose.TRAIN and _knows_the_task(draft, checkpoint)
         fit_schedule(draft, data, machine.processes, fine_tuning=gentle)
         if draft["SEED"] < 0:
