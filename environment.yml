@@ -3,9 +3,10 @@ name: fsaf
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
+  # The newest for which conda-forge has Detectron2. simplejpeg and ONNX Runtime have no 3.15 build.
+  - python>=3.12,<3.15
   - detectron2=0.6
-  - pytorch=2.10
+  - pytorch=2.10 # Each build of Detectron2 fits one version.
   - torchvision
   - fvcore
   - pycocotools

@@ -15,6 +15,8 @@ from helpers import as_list
 # ONNX Runtime and OpenVINO would report to their makers, and tests reach no other machine.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
+# On Python 3.14, importing fvcore makes PyTorch warn, and some tests expect a silent stderr.
+os.environ["PYTHONWARNINGS"] = "ignore:`torch.jit.script`"
 # Tests run in two processes, whose networks are too small to gain from more threads.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

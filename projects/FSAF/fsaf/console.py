@@ -10,13 +10,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import TextIO
 
 from tqdm import tqdm
 
 from .errors import Interrupted, UserError
-
-T = TypeVar("T")
 
 logger = logging.getLogger("fsaf")
 SECONDS_BETWEEN_LINES = 30
@@ -128,7 +126,7 @@ class Progress:
         self._bar.close()
 
 
-class WithProgress(Iterable[T]):
+class WithProgress[T](Iterable[T]):
     """A sized collection that shows how far a loop over it has come."""
 
     def __init__(self, items: Iterable[T], label: str, unit: str = "image") -> None:

@@ -66,8 +66,6 @@ def export(
     file = Path(file).expanduser()
     if file.suffix != EXPORT_SUFFIX:
         raise UserError(f"The name {file} must end in {EXPORT_SUFFIX}.")
-    if torch.__version__ < "2.8":  # Earlier ones cannot trace the free sizes.
-        raise UserError(f"Export needs PyTorch 2.8 or later, not {torch.__version__}. Upgrade it.")
     onnx, *_ = [require(module, "onnx") for module in EXTRAS["onnx"]]
     from ..inference.export import to_onnx
 

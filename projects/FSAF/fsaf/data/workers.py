@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable
 from functools import partial
@@ -40,6 +41,8 @@ class Loader(DataLoader[Record]):
             collate_fn=partial(_ready_to_send, shared=shared),
             pin_memory=torch.device(cfg.MODEL.DEVICE).type == "cuda",
             worker_init_fn=_start_worker,
+            # Python 3.14's default would import PyTorch anew, under a parent that is not this one.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             generator=torch.Generator(),  # or starting it would draw from training's
         )
 

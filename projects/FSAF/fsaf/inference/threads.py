@@ -7,15 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import takewhile
 from queue import SimpleQueue
-from typing import TypeVar
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 THREADS = min(8, max(1, (os.cpu_count() or 1) // 2))
 
 
-def map_ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+def map_ahead[T, U](function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     """`map`, in threads. Unlike `Executor.map`, it takes only a few items ahead of its results."""
     pending: deque[Future[U]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:
@@ -27,7 +23,7 @@ def map_ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
             yield pending.popleft().result()
 
 
-def map_beside(
+def map_beside[T, U](
     stream: Callable[[Iterator[T]], Iterator[U]], items: Iterable[T]
 ) -> Iterator[tuple[T, U]]:
     """Each item with its result, from a function that reads ahead. `tee` would keep 57 more."""
@@ -42,7 +38,7 @@ def map_beside(
         yield waiting.popleft(), result
 
 
-def map_as_they_come(
+def map_as_they_come[T, U](
     function: Callable[[T], U], items: Iterable[T], may_change: Callable[[T], bool], ahead: int
 ) -> Iterator[list[U]]:
     """`map` in runs: each has the items that came while the caller was busy, and at least one.
