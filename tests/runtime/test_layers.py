@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fsaf.runtime import fix_weights, network_dtype, speed_up_layers, winograd
-from fsaf.runtime.layers import FastConv2d
+from fsaf.runtime.layers import FastConv2d, FastGELU
 from graphs import DEVICES
 from helpers import assert_same_detections, gradients, lively, random_batch, tiny_model
 
@@ -177,3 +177,14 @@ def test_winograd_leaves_bfloat16_to_a_cpus_matrix_units(amx, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     x, weight = torch.empty(1, 256, 40, 40).bfloat16(), torch.empty(256, 256, 3, 3)
     assert winograd.pays(x, weight) != amx
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_gelu_keeps_the_layout_and_is_x_times_the_normal_distribution(layout):
+    x = torch.linspace(-4, 4, 120).view(2, 3, 4, 5).contiguous(memory_format=layout)
+    y = FastGELU()(x.requires_grad_())
+    normal = torch.distributions.Normal(0, 1)
+    assert y.stride() == x.stride()
+    torch.testing.assert_close(y, x * normal.cdf(x))
+    (slope,) = torch.autograd.grad(y.sum(), x)
+    torch.testing.assert_close(slope, normal.cdf(x) + x * normal.log_prob(x).exp())

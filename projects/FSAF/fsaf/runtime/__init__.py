@@ -5,6 +5,7 @@ from .compilation import COMPILE_MODES
 from .fast_path import FastPath
 from .generators import own_generators, own_numpy_generator
 from .layers import (
+    FastGELU,
     expect_sparse_gradients,
     fix_weights,
     reads_only_neighbours,
@@ -22,6 +23,7 @@ __all__ = [
     "EAGER",
     "PRECISIONS",
     "Evidence",
+    "FastGELU",
     "FastPath",
     "ModelWatch",
     "Route",

@@ -92,6 +92,15 @@ class FastGroupNorm(nn.GroupNorm):
             return group_norm(x, self.num_groups, weight, bias, self.eps)
 
 
+class FastGELU(nn.GELU):
+    """PyTorch takes oneDNN's faster kernel for a channels-last tensor only once it is permuted."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if runs_eagerly_on_cpu(x) and x.dtype == torch.float32 and x.dim() == 4:
+            return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return super().forward(x)
+
+
 @dataclass(frozen=True)
 class Subsample:
     """A pre-hook that takes over a 1×1 convolution's stride."""

@@ -9,6 +9,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 
 from ...errors import UserError
+from ...runtime import FastGELU
 from .feature_maps import FeatureMaps
 from .vit import ViTPyramid
 
@@ -54,5 +55,8 @@ def _create(name: str, **options: Any) -> Any:
             f"timm's {name} gives no feature maps for images of any size ({error}). Choose "
             "another network."
         ) from error
+    for module_name, module in list(network.named_modules()):
+        if type(module) is timm.layers.GELU:
+            network.set_submodule(module_name, FastGELU())
     # A few images are too few for batch statistics, as with the paper's ResNet.
     return timm.layers.freeze_batch_norm_2d(network)
