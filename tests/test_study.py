@@ -47,8 +47,9 @@ def test_bins_and_anchors_of_generated_objects():
 @pytest.mark.slow
 def test_a_rule_of_ones_own_gets_its_row(scenes, tmp_path):
     rules, settings = ROOT / "examples/selection_rule.py", TINY | {"SOLVER.MAX_ITER": 30}
-    settings["SOLVER.CHECKPOINT_PERIOD"] = 10
+    settings["SOLVER.CHECKPOINT_PERIOD"] = 12
     result = study(scenes, tmp_path, "--seeds", 1, "--rules", rules, "--set", *as_list(settings))
     assert "| Anchor-free, best_box |" in result.stdout
+    assert "| 40% | 80% | 100% |" in result.stdout  # after steps 12, 24 and 30
     (config,) = tmp_path.glob("best_box-*/0/config.yaml")
     assert yaml.safe_load(config.read_text())["MODEL"]["FSAF"]["SELECTION"] == "best_box"

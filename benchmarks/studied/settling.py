@@ -17,7 +17,7 @@ def chosen_levels(folder: Path) -> np.ndarray:
     if (file := folder / "chosen_levels.npy").exists():
         return np.load(file)
     looks, sample = [], list[Record]()
-    for checkpoint in sorted(folder.glob("model_0*.pth")):
+    for checkpoint in [*sorted(folder.glob("model_0*.pth")), folder / "model_final.pth"]:
         model, cfg, *_ = load_model(checkpoint, {})
         if not sample:
             records, mapper = training_records(cfg), Mapper(cfg, training=False)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fsaf.config import load_config
+
 from . import scenes
 from .intervals import Scores, paired
 from .settling import chosen_levels
@@ -48,12 +50,13 @@ def differences(rows: Rows, pairs: list[tuple[str, str]], scores: Scores) -> Ite
 
 
 def levels(rows: Rows) -> Iterator[str]:
-    """The checkpoints lie at equal distances."""
     for index, (row, folders) in enumerate(rows.items()):
         chosen = np.array([chosen_levels(folder) for folder in folders])
         _, looks, objects = chosen.shape
         if not index:
-            names = [f"{(n + 1) / looks:.0%}" for n in range(looks)]
+            solver = load_config(folders[0] / "config.yaml").SOLVER
+            share = solver.CHECKPOINT_PERIOD / solver.MAX_ITER
+            names = [f"{min(1, (n + 1) * share):.0%}" for n in range(looks)]
             yield from _heading(["Model", f"Share of {objects} objects, %, after", *names])
         moved = np.diff(chosen, axis=1) != 0
         yield _line([row, "That have just moved", "", *_shares(moved)])
