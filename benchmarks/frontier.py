@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from pages import DOCS
 
 # Each model's row in the table of accuracy, and its name in the table of speed.
-OURS = {"`--size fast`": "FSAF, fast", "`--size accurate`": "FSAF, accurate"}
+OURS = {"`--size fast`": "FSAF, fast", "`--size accurate`, without mixing": "FSAF, accurate"}
 PEERS = {"YOLO11l": "YOLO11l", "RT-DETR-L": "RT-DETR-L"}
 
 

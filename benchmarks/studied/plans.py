@@ -149,11 +149,16 @@ RECIPES: dict[str, dict[str, Any]] = {
         "SOLVER.EPOCHS": 4,
         "SOLVER.CHECKPOINT_PERIOD": 100,
     },
-    "small": {  # for a small dataset, on a CPU core, until it has converged
+    "small": {  # for a small dataset, on a CPU core
         **_WITH_MUON,
         "MODEL.WEIGHTS": "hf://timm/convnext_atto.d2_in1k",
         "MODEL.FPN.OUT_CHANNELS": 64,
         "MODEL.FPN.NORM": "GN",
+        # A crop's P7 has only corner cells. On whole images, the others then see false objects.
+        "MODEL.RETINANET.IN_FEATURES": ["p3", "p4", "p5", "p6"],
+        "MODEL.ANCHOR_GENERATOR.SIZES": [
+            [side * 2 ** (n / 3) for n in range(3)] for side in (32, 64, 128, 256)
+        ],
         "DATALOADER.SAMPLER_TRAIN": "ObjectSampler",
         "DATALOADER.ASPECT_RATIO_GROUPING": False,
         "INPUT.MIN_SIZE_TRAIN": [312, 360, 416, 472, 544],
@@ -163,8 +168,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "INPUT.MAX_SIZE_TEST": 608,
         "SOLVER.BASE_LR": 0.004,
         "SOLVER.BACKBONE_LR_FACTOR": 0.03,
-        "SOLVER.MAX_ITER": 2000,
-        "SOLVER.CHECKPOINT_PERIOD": 200,
+        "SOLVER.MAX_ITER": 1300,
+        "SOLVER.CHECKPOINT_PERIOD": 130,
     },
     "tiny": {  # for generated scenes, from scratch
         **_WITH_MUON,
