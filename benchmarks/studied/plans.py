@@ -168,8 +168,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "INPUT.MAX_SIZE_TEST": 608,
         "SOLVER.BASE_LR": 0.004,
         "SOLVER.BACKBONE_LR_FACTOR": 0.03,
-        "SOLVER.MAX_ITER": 1300,
-        "SOLVER.CHECKPOINT_PERIOD": 130,
+        "SOLVER.MAX_ITER": 2000,
+        "SOLVER.CHECKPOINT_PERIOD": 200,
     },
     "tiny": {  # for generated scenes, from scratch
         **_WITH_MUON,
