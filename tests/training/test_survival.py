@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,22 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(scenes, tmp_path, unbroken
     assert_as_unbroken(folder, unbroken)
 
 
+def least_held(running):
+    """Processes, open files and megabytes. A validation's workers come and go, and a leak stays."""
+    looks = []
+    while len(looks) < 40:
+        time.sleep(0.1)
+        with suppress(FileNotFoundError, ProcessLookupError):  # A worker has just ended.
+            members = running.members()
+            memory = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in members)
+            # Our share of the libraries' pages would vary with the other tests that use them.
+            megabytes = sum(map(int, re.findall(r"Pss_Anon:\s*(\d+)", memory))) / 1024
+            assert megabytes > 0
+            files = len(list(Path(f"/proc/{running.process.pid}/fd").iterdir()))
+            looks.append((len(members), files, megabytes))
+    return [min(figure) for figure in zip(*looks, strict=True)]
+
+
 @pytest.mark.slow
 def test_memory_processes_and_open_files_level_off(scenes, tmp_path):
     folder = tmp_path / "run"
@@ -137,12 +154,7 @@ def test_memory_processes_and_open_files_level_off(scenes, tmp_path):
     with job(scenes, folder, settings | {"SOLVER.IMS_PER_BATCH": 1}) as running:
         for steps in (500, 3000):
             running.wait_until(lambda steps=steps: saved_steps(folder) >= steps, 900)
-            members, megabytes = running.members(), 0
-            for pid in members:
-                memory = Path(f"/proc/{pid}/smaps_rollup").read_text()
-                megabytes += int(re.search(r"Pss:\s*(\d+)", memory)[1]) / 1024
-            files = len(list(Path(f"/proc/{running.process.pid}/fd").iterdir()))
-            samples.append((len(members), files, megabytes))
+            samples.append(least_held(running))
     (processes, files, megabytes), later = samples
     assert later[0] == processes
     assert later[1] <= files + 5
