@@ -139,7 +139,7 @@ def least_held(running):
             members = running.members()
             memory = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in members)
             # Our share of the libraries' pages would vary with the other tests that use them.
-            megabytes = sum(map(int, re.findall(r"Pss_Anon:\s*(\d+)", memory))) / 1024
+            megabytes = sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s*(\d+)", memory))) / 1024
             assert megabytes > 0
             files = len(list(Path(f"/proc/{running.process.pid}/fd").iterdir()))
             looks.append((len(members), files, megabytes))
